@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+namespace forkverbs {
+
+using IovList = std::span<const iovec>;
+
+inline iovec make_iov(const void* base, size_t length) noexcept {
+  return {const_cast<void*>(base), length};
+}
+
+// Saturates, so that an overflow cannot pass for a small message.
+inline size_t total_length(IovList list) noexcept {
+  size_t total = 0;
+  for (const iovec& part : list) {
+    if (__builtin_add_overflow(total, part.iov_len, &total)) return SIZE_MAX;
+  }
+  return total;
+}
+
+// Calls `visit(index, start, length)` for each piece of the `length` bytes at `offset` that the list has.
+template <class Visit>
+void for_each_piece(IovList list, size_t offset, size_t length, Visit visit) noexcept {
+  for (size_t i = 0; i < list.size() && length > 0; ++i) {
+    if (offset >= list[i].iov_len) {
+      offset -= list[i].iov_len;
+      continue;
+    }
+    const size_t piece = std::min(list[i].iov_len - offset, length);
+    visit(i, static_cast<std::byte*>(list[i].iov_base) + offset, piece);
+    offset = 0;
+    length -= piece;
+  }
+}
+
+inline void gather(std::byte* to, IovList from, size_t offset, size_t length) noexcept {
+  for_each_piece(from, offset, length, [&](size_t, const std::byte* start, size_t piece) {
+    std::memcpy(to, start, piece);
+    to += piece;
+  });
+}
+
+// Drops what the list has no room for.
+inline void scatter(IovList to, size_t offset, const std::byte* from, size_t length) noexcept {
+  for_each_piece(to, offset, length, [&](size_t, std::byte* start, size_t piece) {
+    std::memcpy(start, from, piece);
+    from += piece;
+  });
+}
+
+}  // namespace forkverbs

@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "base/mappings.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <utility>
+
+namespace forkverbs {
+namespace {
+
+std::string_view take_field(std::string_view& text, char separator) noexcept {
+  const size_t length = std::min(text.find(separator), text.size());
+  const std::string_view field{text.data(), length};
+  text.remove_prefix(std::min(text.find_first_not_of(separator, length), text.size()));
+  return field;
+}
+
+bool parse_address(std::string_view field, uintptr_t& address) noexcept {
+  const auto [end, error] = std::from_chars(field.begin(), field.end(), address, 16);
+  return error == std::errc{} && end == field.end();
+}
+
+}  // namespace
+
+ProcLines::ProcLines(const char* path) noexcept : fd_{open(path, O_RDONLY | O_CLOEXEC)} {}
+
+ProcLines::~ProcLines() {
+  if (is_open()) close(fd_);
+}
+
+std::optional<std::string_view> ProcLines::next() noexcept {
+  while (is_open()) {
+    const size_t newline = unread_.find('\n');
+    const bool whole = newline != std::string_view::npos;
+    if (whole || unread_.size() == buffer_.size()) {
+      const std::string_view line{unread_.data(), whole ? newline : unread_.size()};
+      unread_.remove_prefix(line.size() + (whole ? 1 : 0));
+      if (!std::exchange(in_long_line_, !whole)) return line;
+      continue;
+    }
+    const size_t kept = unread_.size();
+    if (kept > 0) std::memmove(buffer_.data(), unread_.data(), kept);
+    const ssize_t count = TEMP_FAILURE_RETRY(read(fd_, buffer_.data() + kept, buffer_.size() - kept));
+    if (count <= 0) break;
+    unread_ = {buffer_.data(), kept + static_cast<size_t>(count)};
+  }
+  return std::nullopt;
+}
+
+std::optional<Mapping> parse_mapping(std::string_view line) noexcept {
+  Mapping mapping;
+  if (!parse_address(take_field(line, '-'), mapping.start)) return std::nullopt;
+  if (!parse_address(take_field(line, ' '), mapping.end)) return std::nullopt;
+  const std::string_view rights = take_field(line, ' ');
+  if (rights.size() != 4) return std::nullopt;
+  mapping.protection = (rights[0] == 'r' ? PROT_READ : 0) | (rights[1] == 'w' ? PROT_WRITE : 0) |
+                       (rights[2] == 'x' ? PROT_EXEC : 0);
+  mapping.shared = rights[3] == 's';
+  constexpr int fields_before_path = 3;  // offset, device, inode
+  for (int i = 0; i < fields_before_path; ++i) take_field(line, ' ');
+  mapping.path = line;
+  return mapping;
+}
+
+}  // namespace forkverbs

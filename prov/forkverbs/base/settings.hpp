@@ -1,0 +1,42 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace forkverbs {
+
+enum class ForkMode { automatic, madvise, none };
+
+// What the user set in the environment, read once when the plugin loads.
+struct Settings {
+  ForkMode fork_mode = ForkMode::automatic;
+  size_t fork_copy_limit = size_t{1} << 30;
+
+  std::array<char, 64> interface {};
+  std::array<char, 64> device_name{};
+  size_t gid_index = 0;
+
+  size_t tx_size = 384;
+  size_t rx_size = 384;
+  size_t tx_iov_limit = 4;
+  size_t rx_iov_limit = 4;
+  size_t inline_size = 256;
+  size_t min_rnr_timer = 12;
+
+  // Seconds after which an RDM peer that does not answer counts as dead.
+  size_t peer_timeout = 20;
+  // Bytes of unexpected payload that an RDM endpoint keeps before senders must hold their own.
+  size_t unexpected_limit = size_t{64} << 20;
+
+  // libfabric's own FI_MR_CACHE_* settings.
+  bool cache_enabled = true;
+  size_t cache_max_count = 1024;
+  size_t cache_max_size = SIZE_MAX;
+};
+
+// Written only while the plugin loads.
+extern constinit Settings settings;
+
+}  // namespace forkverbs

@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "process/descriptor.hpp"
+
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/mappings.hpp"
+#include "process/locks.hpp"
+
+namespace forkverbs::process {
+namespace {
+
+using ListSection = Section<Rank::descriptors>;
+
+constinit Descriptor* descriptors = nullptr;
+
+// All eventfds and epoll sets share one inode, so that alone cannot tell ours from one that a daemon
+// opened at the same number. F_SETSIG leaves a mark on the open file, and is inert without O_ASYNC.
+constexpr int our_mark = SIGSTKFLT;
+
+// A driver's mapped queues hold the device file open, and with it all that a dead parent had pinned.
+// Zero pages take their place, so that the addresses stay taken and a stray access is harmless.
+void replace_device_mappings() noexcept {
+  ProcLines maps{"/proc/self/maps"};
+  while (const auto line = maps.next()) {
+    const auto mapping = parse_mapping(*line);
+    if (!mapping || !mapping->path.starts_with("/dev/infiniband/uverbs")) continue;
+    static_cast<void>(mmap(reinterpret_cast<void*>(mapping->start), mapping->end - mapping->start,
+                           mapping->protection, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+                           0));
+  }
+}
+
+// Moves the file at `from` to the number `to`.
+bool move_file(int from, int to) noexcept {
+  if (from < 0 || dup3(from, to, O_CLOEXEC) < 0) return false;
+  close(from);
+  return true;
+}
+
+}  // namespace
+
+Status Descriptor::assign(int fd) noexcept {
+  if (fd < 0) return fail_errno();
+  const ListSection section;
+  // A child may have closed a placeholder behind our back, and been given its number again.
+  for (Descriptor* other = descriptors; other != nullptr; other = other->next_) {
+    if (other->fd_ != fd) continue;
+    other->forget();
+    break;
+  }
+  if (kind_ == Kind::published && is_still_ours() && move_file(fd, fd_)) {
+    fd = fd_;
+    forget();
+  }
+  reset();
+  remember(fd);
+  return {};
+}
+
+void Descriptor::reset() noexcept {
+  const ListSection section;
+  if ((kind_ == Kind::owned || kind_ == Kind::published) && is_still_ours()) close(fd_);
+  forget();
+}
+
+Status Descriptor::make_nonblocking() const noexcept {
+  const int flags = fcntl(get(), F_GETFL);
+  if (flags < 0 || fcntl(get(), F_SETFL, flags | O_NONBLOCK) != 0) return fail_errno();
+  return {};
+}
+
+void Descriptor::let_go_of_inherited() noexcept {
+  const int saved_errno = errno;
+  bool had_device = false;
+  for (Descriptor *each = descriptors, *next = nullptr; each != nullptr; each = next) {
+    next = each->next_;
+    had_device |= each->kind_ == Kind::device;
+    const int fd = each->fd_;
+    const bool ours = each->is_still_ours();
+    each->forget();
+    if (!ours) continue;
+    // A placeholder is always readable, so that a child that sleeps on it comes to us and is revived.
+    if (each->kind_ == Kind::published && move_file(eventfd(1, EFD_CLOEXEC), fd)) {
+      each->remember(fd);
+      each->placeholder_ = true;
+    } else {
+      close(fd);
+    }
+  }
+  if (had_device) replace_device_mappings();
+  errno = saved_errno;
+}
+
+void Descriptor::remember(int fd) noexcept {
+  struct stat status {};
+  fstat(fd, &status);
+  fcntl(fd, F_SETSIG, our_mark);
+  fd_ = fd;
+  device_ = status.st_dev;
+  inode_ = status.st_ino;
+  next_ = descriptors;
+  link_to_this_ = &descriptors;
+  if (next_ != nullptr) next_->link_to_this_ = &next_;
+  descriptors = this;
+}
+
+void Descriptor::forget() noexcept {
+  if (fd_ < 0) return;
+  *link_to_this_ = next_;
+  if (next_ != nullptr) next_->link_to_this_ = link_to_this_;
+  fd_ = -1;
+  placeholder_ = false;
+}
+
+bool Descriptor::is_still_ours() const noexcept {
+  struct stat status {};
+  return fd_ >= 0 && fstat(fd_, &status) == 0 && status.st_dev == device_ && status.st_ino == inode_ &&
+         fcntl(fd_, F_GETSIG) == our_mark;
+}
+
+}  // namespace forkverbs::process

@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "process/epoch.hpp"
+#include "process/mutex.hpp"
+
+namespace forkverbs::process {
+
+// Every lock of the provider, in the order of taking. A fork takes them all, so a child inherits none held.
+enum class Rank {
+  control,      // opening, binding, reviving and closing objects
+  events,       // one per event queue
+  domain,       // one per domain: its data path
+  table,        // one per address vector and key table, which any thread may change
+  cache,        // one per registration cache
+  rdma_core,    // our control calls into rdma-core, whose own locks know nothing of fork
+  tracker,      // the interval tracker
+  descriptors,  // the list of our file descriptors
+};
+inline constexpr size_t rank_count = static_cast<size_t>(Rank::descriptors) + 1;
+
+// The one lock of a rank that belongs to no object.
+Mutex& global_lock(Rank rank) noexcept;
+
+// Holds a global lock for a scope. Safe as a child's very first step.
+template <Rank rank>
+class Section {
+ public:
+  Section() noexcept {
+    current_epoch();
+    global_lock(rank).lock();
+  }
+  Section(const Section&) = delete;
+  Section& operator=(const Section&) = delete;
+  ~Section() { global_lock(rank).unlock(); }
+};
+
+using ControlSection = Section<Rank::control>;
+using RdmaCoreSection = Section<Rank::rdma_core>;
+
+// An object's own lock. Making or destroying one takes the control lock.
+class ObjectLock : public Mutex {
+ public:
+  explicit ObjectLock(Rank rank) noexcept;
+  ~ObjectLock();
+
+  // Visits all locks, global ones too, in the order of taking.
+  template <class Visit>
+  static void for_each(Visit visit) noexcept;
+
+ private:
+  // Linked by hand, because a list head with a destructor could go before the provider's last call.
+  ObjectLock* next_ = nullptr;
+  ObjectLock** link_to_this_ = nullptr;
+};
+
+// For the fork handlers.
+bool holds_any_lock() noexcept;
+void acquire_all_locks() noexcept;
+void release_all_locks() noexcept;
+void reset_all_locks(bool taken_for_fork) noexcept;
+
+}  // namespace forkverbs::process

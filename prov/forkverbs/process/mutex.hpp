@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+namespace forkverbs::process {
+
+// The same for the forking thread in the parent and in the child, which a kernel thread id is not.
+using ThreadId = uintptr_t;
+
+inline ThreadId this_thread() noexcept {
+  return reinterpret_cast<ThreadId>(__builtin_thread_pointer());
+}
+
+// A recursive lock whose one word names its owner. A fork handler needs two things that a pthread mutex
+// does not give: to know at any instant whether its own thread is the owner, and to reset it in a child.
+class Mutex {
+ public:
+  constexpr Mutex() = default;
+  Mutex(const Mutex&) = delete;
+  Mutex& operator=(const Mutex&) = delete;
+
+  void lock() noexcept {
+    ThreadId nobody = 0;
+    if (!word_.compare_exchange_strong(nobody, this_thread(), std::memory_order_acquire)) [[unlikely]]
+      lock_slowly();
+  }
+
+  void unlock() noexcept {
+    if (reentries_ != 0) [[unlikely]] {
+      --reentries_;
+    } else if ((word_.exchange(0, std::memory_order_release) & contended) != 0) [[unlikely]] {
+      wake_one();
+    }
+  }
+
+  bool held_by_this_thread() const noexcept {
+    return (word_.load(std::memory_order_relaxed) & ~contended) == this_thread();
+  }
+
+  // Unlocks it in a child. Unless the fork handler took it, being held means an update was cut short.
+  void reset(bool taken_for_fork) noexcept {
+    torn_ |= word_.exchange(0, std::memory_order_relaxed) != 0 && !taken_for_fork;
+    reentries_ = 0;
+  }
+
+  // Whether a fork cut short an update of what this lock guards, since the last time of asking.
+  bool take_torn() noexcept { return std::exchange(torn_, false); }
+
+ private:
+  static constexpr ThreadId contended = 1;
+
+  [[gnu::cold]] void lock_slowly() noexcept;
+  [[gnu::cold]] void wake_one() noexcept;
+
+  std::atomic<ThreadId> word_{0};
+  uint32_t reentries_ = 0;
+  bool torn_ = false;
+};
+
+}  // namespace forkverbs::process

@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "verbs/handle.hpp"
+
+namespace forkverbs::verbs {
+namespace {
+
+const char* cure_for(int error) noexcept {
+  switch (std::abs(error)) {
+    case ENOMEM: return "; free memory, or raise the locked-memory limit (ulimit -l)";
+    case EMFILE:
+    case ENFILE: return "; raise the limit on open files (ulimit -n)";
+    case EACCES:
+    case EPERM: return "; check the permissions of /dev/infiniband, and ulimit -l";
+    case EADDRINUSE: return "; choose another port, or port 0";
+    case EADDRNOTAVAIL:
+    case ENODEV: return "; use the address of an RDMA interface that is up (see fi_info)";
+    default: return "";
+  }
+}
+
+}  // namespace
+
+tl::unexpected<int> report_failure(const char* what, int error) noexcept {
+  FV_WARN(FI_LOG_DOMAIN, "cannot %s: %s%s", what, error_text(error), cure_for(error));
+  return fail(error);
+}
+
+}  // namespace forkverbs::verbs
