@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <memory>
+
+#include "verbs/device.hpp"
+
+namespace forkverbs::memory {
+
+// A PD. Where a fork could move a driver's queues and doorbells, it also supplies their memory.
+class ProtectionDomain {
+ public:
+  static Result<std::unique_ptr<ProtectionDomain>> create(verbs::Device& device) noexcept;
+
+  // For MRs and address handles.
+  ibv_pd* get() const noexcept { return pd_.get(); }
+
+  // For QPs and SRQs.
+  ibv_pd* for_queues() const noexcept { return parent_ ? parent_.get() : pd_.get(); }
+
+  Result<verbs::Cq> create_cq(int entries, void* context, ibv_comp_channel* channel, int vector) noexcept;
+
+ private:
+  verbs::Pd pd_;
+  verbs::Pd parent_;
+};
+
+}  // namespace forkverbs::memory
