@@ -41,3 +41,9 @@ need_programs() {
     have "$program" || die "$program is missing: run scripts/install-deps $1"
   done
 }
+
+# conda_forge_install PREFIX PACKAGE...
+conda_forge_install() {
+  have micromamba || die "micromamba is missing, and is needed to install ${*:2} from conda-forge"
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
+}

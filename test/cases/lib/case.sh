@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: BSD-2-Clause
+# shellcheck shell=bash
+# Helpers for cases. Sourcing this also makes any unchecked error fail the case.
+set -euo pipefail
+
+# shellcheck source=scripts/lib/common.sh
+. "$(dirname "${BASH_SOURCE[0]}")/../../../scripts/lib/common.sh"
+
+steps_passed=0 steps_failed=0 steps_skipped=0
+
+fail() {
+  echo "failed: $*"
+  exit 1
+}
+
+skip() {
+  echo "skipped: $*"
+  exit 77
+}
+
+# For something that scripts/install-deps provides: CI must have it, and others may do without.
+missing() {
+  [[ -z ${CI:-} ]] || fail "$* is missing"
+  skip "$* is missing: run scripts/install-deps --test"
+}
+
+# need PROGRAM...: each a name on PATH, or the path of something built.
+need() {
+  local program
+  for program; do have "$program" || missing "$program"; done
+}
+
+# For a case that changes the system or depends on the guest's devices.
+need_guest() {
+  [[ -n ${FORKVERBS_TEST_GUEST:-} ]] || skip "this case runs only in a guest"
+}
+
+# sized SMALL FULL: prints the one that applies.
+sized() {
+  if [[ ${FORKVERBS_TEST_FULL:-0} == 1 ]]; then echo "$2"; else echo "$1"; fi
+}
+
+# wait_until SECONDS COMMAND...
+wait_until() {
+  local deadline=$((SECONDS + $1))
+  until "${@:2}"; do
+    ((SECONDS < deadline)) || fail "waited $1 s for: ${*:2}"
+    sleep 0.2
+  done
+}
+
+# step TITLE COMMAND...: one counted test, in a subshell. A failed step does not stop the next.
+step() {
+  local status started=$SECONDS
+  echo "--- $1"
+  set +e
+  (
+    set -e
+    "${@:2}"
+  )
+  status=$?
+  set -e
+  case $status in
+    0) steps_passed=$((steps_passed + 1)) && echo "ok: $1 ($((SECONDS - started)) s)" ;;
+    77) steps_skipped=$((steps_skipped + 1)) && echo "SKIPPED: $1" ;;
+    *) steps_failed=$((steps_failed + 1)) && echo "FAILED: $1 (status $status)" ;;
+  esac
+}
+
+# The last command of a case that is made of steps.
+finish() {
+  echo "$steps_passed passed, $steps_failed failed, $steps_skipped skipped"
+  ((steps_failed == 0))
+}
