@@ -15,6 +15,8 @@ check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
 EXTRA_DIST = COPYING
+# What scripts/lint needs, beyond AM_CPPFLAGS, to parse every file.
+LINT_CPPFLAGS =
 
 include prov/forkverbs/Makefile.include
 include test/unit/Makefile.include
