@@ -44,28 +44,40 @@ Endpoint::Endpoint(const Domain& domain, const EndpointOptions& options, const f
     : domain_(&domain) {
   const Info wanted = duplicate(info != nullptr ? *info : domain.info());
   if (options.depth != 0) wanted->tx_attr->size = wanted->rx_attr->size = options.depth;
-  if (domain.type() == FI_EP_MSG) eq_ = open_eq(domain.fabric());
-  tagged_ = (wanted->caps & FI_TAGGED) != 0;
-  cq_ = open_cq(domain.get(), tagged_ ? FI_CQ_FORMAT_TAGGED : FI_CQ_FORMAT_DATA, options.wait,
-                2 * options.depth);
+  open_queues(options, *wanted);
+  if (srx_ != nullptr) wanted->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
 
   fid_ep* opened = nullptr;
-  if (options.shared_receive) {
-    wanted->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
-    check(fi_srx_context(domain.get(), wanted->rx_attr, &opened, nullptr), "fi_srx_context");
-    srx_.reset(opened);
-  }
   check(fi_endpoint(domain.get(), wanted.get(), &opened, nullptr), "fi_endpoint");
   ep_.reset(opened);
 
-  if (eq_) check(fi_ep_bind(get(), &eq_->fid, 0), "binding the EQ");
+  if (eq_ != nullptr) check(fi_ep_bind(get(), &eq_->fid, 0), "binding the EQ");
   if (domain.av() != nullptr) check(fi_ep_bind(get(), &domain.av()->fid, 0), "binding the AV");
-  if (srx_) check(fi_ep_bind(get(), &srx_->fid, 0), "binding the shared receive context");
+  if (srx_ != nullptr) check(fi_ep_bind(get(), &srx_->fid, 0), "binding the shared receive context");
   check(fi_ep_bind(get(), &cq_->fid, FI_TRANSMIT | FI_RECV), "binding the CQ");
   if (options.counter != nullptr) {
     check(fi_ep_bind(get(), &options.counter->fid, FI_SEND | FI_RECV), "binding the counter");
   }
   check(fi_enable(get()), "fi_enable");
+}
+
+void Endpoint::open_queues(const EndpointOptions& options, const fi_info& info) {
+  if (const Endpoint* lender = options.lender) {
+    tagged_ = lender->tagged_;
+    eq_ = lender->eq_;
+    cq_ = lender->cq_;
+    srx_ = lender->srx_;
+    return;
+  }
+  tagged_ = (info.caps & FI_TAGGED) != 0;
+  const fi_cq_format format = tagged_ ? FI_CQ_FORMAT_TAGGED : FI_CQ_FORMAT_DATA;
+  own_cq_ = open_cq(domain_->get(), format, options.wait, 2 * options.depth);
+  cq_ = own_cq_.get();
+  if (domain_->type() == FI_EP_MSG) own_eq_ = open_eq(domain_->fabric());
+  eq_ = own_eq_.get();
+  if (!options.shared_receive) return;
+  check(fi_srx_context(domain_->get(), info.rx_attr, &srx_, nullptr), "fi_srx_context");
+  own_srx_.reset(srx_);
 }
 
 void Endpoint::post_send(Operation& operation, Slice data, fi_addr_t to) {
@@ -165,9 +177,9 @@ void Endpoint::expect_event(uint32_t type, const char* what) {
 
 void Endpoint::close() {
   check(close_fid(ep_), "closing the endpoint");
-  check(close_fid(srx_), "closing the shared receive context");
-  check(close_fid(cq_), "closing the CQ");
-  check(close_fid(eq_), "closing the EQ");
+  check(close_fid(own_srx_), "closing the shared receive context");
+  check(close_fid(own_cq_), "closing the CQ");
+  check(close_fid(own_eq_), "closing the EQ");
 }
 
 }  // namespace fabtests

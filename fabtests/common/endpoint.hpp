@@ -35,6 +35,8 @@ struct Event {
 };
 std::optional<Event> poll_event(fid_eq* eq);
 
+class Endpoint;
+
 struct EndpointOptions {
   // Receive through an fi_srx_context of the endpoint's own.
   bool shared_receive = false;
@@ -43,6 +45,8 @@ struct EndpointOptions {
   size_t depth = 0;
   // If set, it is bound to count sends and receives.
   fid_cntr* counter = nullptr;
+  // If set, its CQ, EQ and shared receive context are used in place of new ones. It must be closed last.
+  const Endpoint* lender = nullptr;
 };
 
 // An enabled endpoint of the domain's type, with one CQ for both directions and, for MSG, an EQ.
@@ -55,9 +59,9 @@ class Endpoint {
   const Domain& domain() const { return *domain_; }
   fid_ep* get() const { return ep_.get(); }
   // Where receives are posted: the shared context if there is one.
-  fid_ep* receiver() const { return srx_ ? srx_.get() : ep_.get(); }
-  fid_cq* cq() const { return cq_.get(); }
-  fid_eq* eq() const { return eq_.get(); }
+  fid_ep* receiver() const { return srx_ != nullptr ? srx_ : ep_.get(); }
+  fid_cq* cq() const { return cq_; }
+  fid_eq* eq() const { return eq_; }
   Address name() const { return name_of(&ep_->fid); }
 
   // The default destination. MSG endpoints need none.
@@ -100,6 +104,7 @@ class Endpoint {
   void close();
 
  private:
+  void open_queues(const EndpointOptions& options, const fi_info& info);
   void idle(Deadline& deadline, const char* what);
   template <class Entry>
   size_t read_entries();
@@ -107,9 +112,12 @@ class Endpoint {
 
   const Domain* domain_;
   bool tagged_ = false;
-  Fid<fid_eq> eq_;
-  Fid<fid_cq> cq_;
-  Fid<fid_ep> srx_;
+  Fid<fid_eq> own_eq_;
+  Fid<fid_cq> own_cq_;
+  Fid<fid_ep> own_srx_;
+  fid_eq* eq_ = nullptr;
+  fid_cq* cq_ = nullptr;
+  fid_ep* srx_ = nullptr;
   Fid<fid_ep> ep_;
   fi_addr_t peer_ = FI_ADDR_UNSPEC;
   Endpoint* partner_ = nullptr;
