@@ -1,0 +1,156 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "core/av.hpp"
+
+#include <climits>
+#include <cstdio>
+#include <span>
+#include <string_view>
+
+#include "core/member_entry.hpp"
+
+namespace forkverbs::core {
+namespace {
+
+// Inserts finish before they return, so an event queue has nothing to report.
+int bind(Av& /*av*/, fid* handle, uint64_t flags) noexcept {
+  return handle != nullptr && handle->fclass == FI_CLASS_EQ && flags == 0 ? 0 : -FI_EINVAL;
+}
+
+constinit fi_ops fid_operations = [] {
+  auto table = unsupported<fi_ops>();
+  table.close = MemberEntry<Av>::close;
+  table.bind = Entry<Av>::plain<bind>;
+  return table;
+}();
+
+}  // namespace
+
+Result<fid_av*> Av::open(Domain& domain, fi_av_attr& attributes, void* context) {
+  const bool datagrams = domain.endpoint_type() == FI_EP_DGRAM;
+  const AddressCodec* codec = datagrams ? domain.fabric().transports().datagram_addresses : &socket_addresses;
+  if (codec == nullptr || attributes.name != nullptr || attributes.rx_ctx_bits != 0 ||
+      (attributes.flags & (FI_EVENT | FI_READ)) != 0) {
+    FV_WARN(FI_LOG_AV, "shared and asynchronous address vectors are not supported: open a plain one");
+    return fail(FI_ENOSYS);
+  }
+  if ((attributes.flags & ~FI_SYMMETRIC) != 0) return fail(FI_EBADFLAGS);
+  if (attributes.type > FI_AV_TABLE) return fail(FI_EINVAL);
+  if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
+  return new Av{domain, *codec, context};
+}
+
+Av::Av(Domain& domain, const AddressCodec& codec, void* context) noexcept
+    : Object{fid_operations, context}, domain_{domain}, codec_{codec} {
+  ops = &operations;
+}
+
+size_t Av::Hash::operator()(const RawAddress& address) const noexcept {
+  return std::hash<std::string_view>{}({reinterpret_cast<const char*>(address.data()), address.size()});
+}
+
+fi_addr_t Av::index_of(const RawAddress& address) const noexcept {
+  const auto found = indexes_.find(codec_.identity(address));
+  return found != indexes_.end() ? found->second : FI_ADDR_NOTAVAIL;
+}
+
+Result<fi_addr_t> Av::add(const RawAddress& address) noexcept {
+  const process::ControlSection section;
+  const Domain::Locked guard{domain()};
+  return catching([&]() -> Result<fi_addr_t> {
+    while (at(first_free_) != nullptr) ++first_free_;
+    if (first_free_ == entries_.size()) entries_.emplace_back();
+    const auto [found, is_new] = indexes_.try_emplace(codec_.identity(address), first_free_);
+    const fi_addr_t index = found->second;
+    ++entries_[index].insertions;
+    if (is_new) {
+      entries_[index].address = address;
+      for (Listener& listener : listeners_) listener.address_added(index, address);
+    }
+    return index;
+  });
+}
+
+// `next` may ask a name server, so it runs with no lock held.
+template <class Next>
+int Av::insert_each(size_t count, fi_addr_t* indexes, uint64_t flags, void* context, Next next) noexcept {
+  if ((flags & ~(FI_MORE | FI_SYNC_ERR)) != 0) return -FI_EBADFLAGS;
+  int* errors = (flags & FI_SYNC_ERR) != 0 ? static_cast<int*>(context) : nullptr;
+  if (count > INT_MAX || ((flags & FI_SYNC_ERR) != 0 && errors == nullptr)) return -FI_EINVAL;
+  int inserted = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Result<RawAddress> address = next(i);
+    const Result<fi_addr_t> index = address ? add(*address) : fail(address.error());
+    if (indexes != nullptr) indexes[i] = index.value_or(FI_ADDR_NOTAVAIL);
+    if (errors != nullptr) errors[i] = index ? 0 : -index.error();
+    inserted += index ? 1 : 0;
+  }
+  return inserted;
+}
+
+int Av::insert(const void* addresses, size_t count, fi_addr_t* indexes, uint64_t flags,
+               void* context) noexcept {
+  if (addresses == nullptr && count != 0) return -FI_EINVAL;
+  const auto* cursor = static_cast<const std::byte*>(addresses);
+  return insert_each(count, indexes, flags, context, [&](size_t) {
+    return codec_.parse(format(), std::exchange(cursor, cursor + codec_.size(format(), cursor)));
+  });
+}
+
+int Av::insert_service(const char* node, const char* service, fi_addr_t* index, uint64_t flags,
+                       void* context) noexcept {
+  return insert_symmetric(node, 1, service, 1, index, flags, context);
+}
+
+int Av::insert_symmetric(const char* node, size_t nodes, const char* service, size_t services,
+                         fi_addr_t* indexes, uint64_t flags, void* context) noexcept {
+  if (codec_.resolve == nullptr) return -FI_ENOSYS;
+  size_t count = 0;
+  if (node == nullptr || service == nullptr || __builtin_mul_overflow(nodes, services, &count))
+    return -FI_EINVAL;
+  return insert_each(count, indexes, flags, context, [&](size_t i) {
+    return codec_.resolve(format(), node, service, i / services, i % services);
+  });
+}
+
+int Av::remove(const fi_addr_t* indexes, size_t count, uint64_t flags) noexcept {
+  if (flags != 0) return -FI_EBADFLAGS;
+  if (indexes == nullptr && count != 0) return -FI_EINVAL;
+  int result = 0;
+  for (const fi_addr_t index : std::span{indexes, count}) {
+    if (at(index) == nullptr) {
+      result = -FI_EINVAL;
+    } else if (Slot& slot = entries_[index]; --slot.insertions == 0) {
+      indexes_.erase(codec_.identity(slot.address));
+      first_free_ = std::min<size_t>(first_free_, index);
+      for (Listener& listener : listeners_) listener.address_removed(index, slot.address);
+    }
+  }
+  return result;
+}
+
+int Av::look_up(fi_addr_t index, void* address, size_t* length) const noexcept {
+  const RawAddress* found = at(index);
+  if (found == nullptr || length == nullptr || (address == nullptr && *length != 0)) return -FI_EINVAL;
+  const size_t room = std::exchange(*length, codec_.size(format(), found->data()));
+  if (room != 0) std::memcpy(address, found->data(), std::min(room, *length));
+  return 0;
+}
+
+const char* Av::describe(const void* address, char* buffer, size_t* length) const noexcept {
+  if (address == nullptr || length == nullptr) return nullptr;
+  *length = 1 + std::snprintf(buffer, buffer != nullptr ? *length : 0, "%s", codec_.text(address).data());
+  return buffer;
+}
+
+constinit fi_ops_av Av::operations = [] {
+  auto table = unsupported<fi_ops_av>();
+  table.insert = MemberEntry<Av>::blocking<&Av::insert>;
+  table.insertsvc = MemberEntry<Av>::blocking<&Av::insert_service>;
+  table.insertsym = MemberEntry<Av>::blocking<&Av::insert_symmetric>;
+  table.remove = MemberEntry<Av>::control<&Av::remove>;
+  table.lookup = MemberEntry<Av>::data<&Av::look_up>;
+  table.straddr = Entry<Av>::plain<&Av::describe>;
+  return table;
+}();
+
+}  // namespace forkverbs::core

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "core/cq.hpp"
+
+#include <cstdio>
+
+#include "base/clock.hpp"
+
+namespace forkverbs::core {
+namespace {
+
+constinit fi_ops fid_operations = [] {
+  auto table = unsupported<fi_ops>();
+  table.close = MemberEntry<Cq>::close;
+  table.control = MemberEntry<Cq>::control<&Cq::control>;
+  return table;
+}();
+
+}  // namespace
+
+Result<fid_cq*> Cq::open(Domain& domain, const fi_cq_attr& attributes, void* context) {
+  if ((attributes.flags & ~FI_AFFINITY) != 0) return forkverbs::fail(FI_EBADFLAGS);
+  if (attributes.format > FI_CQ_FORMAT_TAGGED || attributes.wait_cond > FI_CQ_COND_THRESHOLD) {
+    FV_WARN(FI_LOG_CQ, "unknown CQ format or wait condition: see fi_cq(3)");
+    return forkverbs::fail(FI_EINVAL);
+  }
+  FV_TRY(WaitObject::check(attributes.wait_obj));
+  auto cq = std::make_unique<Cq>(domain, attributes, context);
+  FV_TRY(cq->build());
+  FV_TRY(cq->join_wait_set(attributes.wait_set));
+  return cq.release();
+}
+
+Cq::Cq(Domain& domain, const fi_cq_attr& attributes, void* context)
+    : Object{fid_operations, context}, Pollable{domain, attributes.wait_obj}, attributes_{attributes} {
+  ops = general_operations();
+}
+
+// The source may still call us as it goes.
+Cq::~Cq() {
+  owned_source_.reset();
+}
+
+fi_ops_cq* Cq::general_operations() const noexcept {
+  return table_for(domain(), operations<Source, Domain::Locked>, operations<Source, Domain::Unlocked>);
+}
+
+bool Cq::grow() noexcept {
+  constexpr size_t first_capacity = 64;
+  const size_t before = entries_.capacity();
+  if (!entries_.reserve(std::max(first_capacity, 2 * before) - entries_.size())) {
+    FV_WARN(FI_LOG_CQ, "out of memory for completions: read the CQ, and try again");
+    return false;
+  }
+  spare_ += entries_.capacity() - before;
+  return true;
+}
+
+void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow) noexcept {
+  entries_.push() = {.fields = entry, .source = overflow, .error = error, .provider_error = provider_error};
+  wake_sleepers();
+}
+
+void Cq::fail_unknown_source(const fi_cq_tagged_entry& entry, const SocketAddress& sender) noexcept {
+  if (!unknown_senders_.reserve(1)) {
+    complete(entry);
+    return;
+  }
+  unknown_senders_.push() = sender;
+  entries_.push() = {.fields = entry, .source = 0, .error = FI_EADDRNOTAVAIL, .provider_error = -1};
+  wake_sleepers();
+}
+
+ssize_t Cq::read_error(fi_cq_err_entry* buffer, uint64_t /*flags*/) noexcept {
+  if (buffer == nullptr) return -FI_EINVAL;
+  if (entries_.empty() || entries_.front().error == 0) return -FI_EAGAIN;
+  const Completion& next = entries_.front();
+  const bool has_sender = next.provider_error < 0;
+  std::memcpy(buffer, &next.fields, sizeof next.fields);
+  buffer->olen = next.source;
+  buffer->err = next.error;
+  buffer->prov_errno = has_sender ? 0 : next.provider_error;
+  entries_.pop();
+  ++spare_;
+
+  if (has_sender) {
+    reported_sender_ = unknown_senders_.front();
+    unknown_senders_.pop();
+  }
+  size_t length = has_sender ? reported_sender_.size() : 0;
+  // Before libfabric 1.5 the caller lent no buffer, and the structure had no size field.
+  const bool has_size = FI_VERSION_GE(domain().fabric().api_version, FI_VERSION(1, 5));
+  if (has_size && buffer->err_data_size != 0 && buffer->err_data != nullptr) {
+    length = std::min(length, buffer->err_data_size);
+    std::memcpy(buffer->err_data, reported_sender_.get(), length);
+  } else {
+    buffer->err_data = has_sender ? reported_sender_.get() : nullptr;
+  }
+  if (has_size) buffer->err_data_size = length;
+  return 1;
+}
+
+ssize_t Cq::wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) noexcept {
+  return wait_and_read_from(buffer, count, nullptr, condition, timeout_ms);
+}
+
+// A threshold is only a hint, and the first completion ends the wait.
+ssize_t Cq::wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* /*condition*/,
+                               int timeout_ms) noexcept {
+  if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
+  for (const Deadline deadline{timeout_ms};; wait_object().sleep(deadline.remaining_ms())) {
+    const Domain::Locked guard{domain()};
+    if (entries_.empty()) progress();
+    if (entries_.empty()) prepare_to_sleep();
+    if (!entries_.empty()) return read_from<Source>(buffer, count, sources);
+    if (signalled_.exchange(false) || deadline.passed()) return -FI_EAGAIN;
+  }
+}
+
+int Cq::signal() noexcept {
+  if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
+  signalled_ = true;
+  wait_object().wake();
+  return 0;
+}
+
+const char* Cq::describe_error(int provider_error, const void* /*data*/, char* buffer,
+                               size_t length) noexcept {
+  const char* text = provider_error == 0 ? "no further detail from the device"
+                                         : ibv_wc_status_str(static_cast<ibv_wc_status>(provider_error));
+  if (buffer == nullptr || length == 0) return text;
+  std::snprintf(buffer, length, "%s", text);
+  return buffer;
+}
+
+void Cq::abandon(bool torn) noexcept {
+  signalled_ = false;
+  if (!torn) return;
+  std::construct_at(&entries_);
+  std::construct_at(&unknown_senders_);
+  spare_ = 0;
+}
+
+}  // namespace forkverbs::core

@@ -1,0 +1,147 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <cstring>
+
+#include "base/ring.hpp"
+#include "base/socket_address.hpp"
+#include "core/member_entry.hpp"
+#include "core/pollable.hpp"
+
+namespace forkverbs::core {
+
+// A completion queue in software, which endpoints fill from their hardware queues. It grows when work is
+// accepted, not when work completes, so that a completion is never lost for want of memory.
+class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
+ public:
+  static Result<fid_cq*> open(Domain& domain, const fi_cq_attr& attributes, void* context);
+  Cq(Domain& domain, const fi_cq_attr& attributes, void* context);
+  ~Cq() override;
+
+  // What the application asked for, as a hint for sizing hardware queues.
+  const fi_cq_attr& attributes() const noexcept { return attributes_; }
+
+  // Sets one entry aside, for complete(), fail() or unreserve(). False if memory has run out.
+  [[nodiscard]] bool reserve() noexcept {
+    if (spare_ == 0 && !grow()) [[unlikely]]
+      return false;
+    --spare_;
+    return true;
+  }
+  void unreserve(size_t count = 1) noexcept { spare_ += count; }
+
+  void complete(const fi_cq_tagged_entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
+    entries_.push() = {.fields = entry, .source = source, .error = 0, .provider_error = 0};
+    wake_sleepers();
+  }
+
+  // `error` is positive. `provider_error` is an ibv_wc_status, or zero.
+  [[gnu::cold]] void fail(const fi_cq_tagged_entry& entry, int error, int provider_error = 0,
+                          size_t overflow = 0) noexcept;
+
+  // FI_SOURCE_ERR: the receive is whole, but its sender is not in the address vector.
+  [[gnu::cold]] void fail_unknown_source(const fi_cq_tagged_entry& entry,
+                                         const SocketAddress& sender) noexcept;
+
+  // Attaches a source of the final type `S`. While all are of one type, reads drive them directly.
+  // May throw std::bad_alloc.
+  template <class S>
+  void attach_as(S& source) {
+    attach(source);
+    fi_ops_cq* direct = table_for(domain(), operations<S, Domain::Locked>, operations<S, Domain::Unlocked>);
+    ops = sources().size() == 1 || ops == direct ? direct : general_operations();
+  }
+
+  // A source that several endpoints share and that lasts as long as the CQ, such as a hardware queue.
+  std::unique_ptr<Source>& owned_source() noexcept { return owned_source_; }
+
+  void abandon(bool torn) noexcept override;
+
+ private:
+  struct Completion {
+    fi_cq_tagged_entry fields;
+    // For an error, the bytes that did not fit.
+    fi_addr_t source;
+    int error;
+    int provider_error;
+  };
+
+  template <class S>
+  ssize_t read(void* buffer, size_t count) noexcept {
+    return read_from<S>(buffer, count, nullptr);
+  }
+
+  template <class S>
+  [[gnu::always_inline]] ssize_t read_from(void* buffer, size_t count, fi_addr_t* sources) noexcept {
+    if (entries_.empty() || count == 0) progress<S>();
+    if (entries_.empty()) return -FI_EAGAIN;
+    if (buffer == nullptr && count != 0) [[unlikely]]
+      return -FI_EINVAL;
+    switch (attributes_.format) {
+      case FI_CQ_FORMAT_TAGGED: return take<fi_cq_tagged_entry>(buffer, count, sources);
+      case FI_CQ_FORMAT_DATA: return take<fi_cq_data_entry>(buffer, count, sources);
+      case FI_CQ_FORMAT_MSG: return take<fi_cq_msg_entry>(buffer, count, sources);
+      default: return take<fi_cq_entry>(buffer, count, sources);
+    }
+  }
+
+  // Each format is a prefix of the next.
+  template <class Format>
+  [[gnu::always_inline]] ssize_t take(void* buffer, size_t count, fi_addr_t* sources) noexcept {
+    if (entries_.front().error != 0) [[unlikely]]
+      return -FI_EAVAIL;
+    count = std::min(count, entries_.size());
+    size_t taken = 0;
+    for (; taken < count; ++taken) {
+      const Completion& next = entries_[taken];
+      if (next.error != 0) [[unlikely]]
+        break;
+      std::memcpy(static_cast<Format*>(buffer) + taken, &next.fields, sizeof(Format));
+      if (sources != nullptr) sources[taken] = next.source;
+    }
+    entries_.pop(taken);
+    spare_ += taken;
+    return static_cast<ssize_t>(taken);
+  }
+
+  template <class S, class Guard>
+  static constexpr fi_ops_cq make_operations() noexcept {
+    using Data = MemberEntry<Cq, Guard>;
+    auto table = unsupported<fi_ops_cq>();
+    table.read = Data::template data<&Cq::read<S>>;
+    table.readfrom = Data::template data<&Cq::read_from<S>>;
+    table.readerr = Data::template data<&Cq::read_error>;
+    table.sread = Data::template blocking<&Cq::wait_and_read>;
+    table.sreadfrom = Data::template blocking<&Cq::wait_and_read_from>;
+    table.signal = Data::template blocking<&Cq::signal>;
+    table.strerror = Entry<Cq>::plain<&Cq::describe_error>;
+    return table;
+  }
+
+  template <class S, class Guard>
+  static fi_ops_cq operations;
+
+  fi_ops_cq* general_operations() const noexcept;
+  [[gnu::cold]] bool grow() noexcept;
+  bool has_news() noexcept override { return !entries_.empty() || signalled_.exchange(false); }
+  ssize_t read_error(fi_cq_err_entry* buffer, uint64_t flags) noexcept;
+  ssize_t wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) noexcept;
+  ssize_t wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* condition,
+                             int timeout_ms) noexcept;
+  int signal() noexcept;
+  const char* describe_error(int provider_error, const void* data, char* buffer, size_t length) noexcept;
+
+  Ring<Completion> entries_;
+  size_t spare_ = 0;
+  fi_cq_attr attributes_;
+  std::atomic<bool> signalled_{false};
+  // One for each FI_EADDRNOTAVAIL entry, and the last one handed out.
+  Ring<SocketAddress> unknown_senders_;
+  SocketAddress reported_sender_;
+  std::unique_ptr<Source> owned_source_;
+};
+
+template <class S, class Guard>
+constinit fi_ops_cq Cq::operations = make_operations<S, Guard>();
+
+}  // namespace forkverbs::core

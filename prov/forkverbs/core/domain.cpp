@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "core/domain.hpp"
+
+#include <string_view>
+
+#include "base/statistics.hpp"
+#include "core/domain_ops.hpp"
+
+namespace forkverbs::core {
+namespace {
+
+std::string_view device_name(const fi_info& info) noexcept {
+  constexpr std::string_view datagram_suffix = "-dgram";
+  std::string_view name = info.domain_attr->name;
+  if (name.ends_with(datagram_suffix)) name.remove_suffix(datagram_suffix.size());
+  return name;
+}
+
+bool needs_lock(const fi_info& info) noexcept {
+  const bool has_progress_thread =
+      info.ep_attr->type == FI_EP_RDM && info.domain_attr->data_progress == FI_PROGRESS_AUTO;
+  return info.domain_attr->threading != FI_THREAD_DOMAIN || has_progress_thread;
+}
+
+}  // namespace
+
+Member::Member(Domain& domain, Stage stage) noexcept : domain_{domain}, stage_{stage} {
+  domain.members_[static_cast<size_t>(stage)].push_back(*this);
+}
+
+Member::~Member() {
+  auto& members = domain_->members_[static_cast<size_t>(stage_)];
+  members.erase(members.iterator_to(*this));
+}
+
+Result<fid_domain*> Domain::open(Fabric& fabric, const fi_info& info, void* context) {
+  if (info.ep_attr == nullptr || info.domain_attr == nullptr || info.domain_attr->name == nullptr) {
+    FV_WARN(FI_LOG_DOMAIN, "the fi_info names no domain: pass one that fi_getinfo returned");
+    return fail(FI_EINVAL);
+  }
+  Info copy;
+  FV_TRY_ASSIGN(copy, copy_info(info));
+  auto domain = std::make_unique<Domain>(fabric, std::move(copy), context);
+  FV_TRY(domain->build());
+  return domain.release();
+}
+
+Domain::Domain(Fabric& fabric, Info info, void* context)
+    : Object{domain_fid_operations, context},
+      epoch_{process::current_epoch()},
+      thread_safe_{needs_lock(*info)},
+      live_epoch_{epoch_},
+      fabric_{fabric},
+      info_{std::move(info)},
+      regions_{endpoint_type() == FI_EP_RDM ? KeyKind::lasting : KeyKind::hardware} {
+  ops = &domain_operations;
+  mr = &registration_operations;
+}
+
+Status Domain::build() {
+  if (!live_) {
+    auto live = std::make_unique<Live>();
+    FV_TRY_ASSIGN(live->device, verbs::Device::open(device_name(*info_)));
+    FV_TRY_ASSIGN(live->pd, memory::ProtectionDomain::create(*live->device));
+    live->cache.emplace(*live->pd);
+    live_ = std::move(live);
+  }
+  regions_.revive_hardware_keys();
+  for (auto& stage : members_) {
+    for (Member& member : stage) {
+      if (!member.needs_build_) continue;
+      FV_TRY(member.build());
+      member.needs_build_ = false;
+    }
+  }
+  return {};
+}
+
+void Domain::abandon_inherited() noexcept {
+  const process::Epoch now = process::current_epoch();
+  if (live_epoch_ == now) return;
+  live_epoch_ = now;
+
+  const bool was_busy = busy_.exchange(false);
+  const bool torn = lock_.take_torn() || was_busy;
+  if (torn) {
+    FV_WARN(FI_LOG_DOMAIN,
+            "the fork interrupted a call on this domain, so the child has none of its posted receives or "
+            "completions: use FI_THREAD_SAFE if one thread forks while another communicates");
+  }
+  // Queues come first, so that they are sound when endpoints report their cancelled work.
+  for (auto& stage : members_) {
+    for (Member& member : stage) {
+      member.abandon(torn);
+      member.needs_build_ = true;
+    }
+  }
+  regions_.abandon();
+  live_.reset();
+}
+
+int Domain::revive() noexcept {
+  const process::ControlSection section;
+  if (is_current()) return 0;
+  abandon_inherited();
+  const Locked guard{*this};
+  if (const Status status = catching([&] { return build(); }); !status) {
+    FV_WARN(FI_LOG_DOMAIN, "cannot reopen %s after fork (%s): remove the cause and repeat the call",
+            info_->domain_attr->name, error_text(status.error()));
+    return status.error();
+  }
+  epoch_.store(live_epoch_, std::memory_order_release);
+  ++statistics.revivals;
+  return 0;
+}
+
+}  // namespace forkverbs::core

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <rdma/fi_domain.h>
+
+#include <array>
+#include <boost/intrusive/list.hpp>
+#include <memory>
+#include <optional>
+
+#include "core/fabric.hpp"
+#include "core/info.hpp"
+#include "core/mr_table.hpp"
+#include "memory/cache.hpp"
+#include "memory/protection_domain.hpp"
+#include "process/locks.hpp"
+#include "verbs/device.hpp"
+
+namespace forkverbs::core {
+
+// Part of a domain that has live state: whatever the kernel or the NIC knows of. The rest of the object is
+// its description, which is plain memory and so is valid in a child. Opening and reviving both call build().
+class Member : public boost::intrusive::list_base_hook<> {
+ public:
+  // A member may rely on those of an earlier stage.
+  enum class Stage { queue, shared, endpoint };
+
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+
+  Domain& domain() const noexcept { return *domain_; }
+
+  // Makes the live state from the description. May throw std::bad_alloc, and be tried again after failing.
+  virtual Status build() = 0;
+
+  // Drops live state that is the parent's, if there is any, and cancels the work that was in flight.
+  // `torn` means that the fork interrupted the data path, whose queues must then not even be read.
+  virtual void abandon(bool torn) noexcept = 0;
+
+ protected:
+  Member(Domain& domain, Stage stage) noexcept;
+  virtual ~Member();
+
+ private:
+  friend class Domain;
+
+  Use<Domain> domain_;
+  Stage stage_;
+  bool needs_build_ = false;
+};
+
+// The unit of locking and of revival.
+class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
+ public:
+  // Guards a call under FI_THREAD_SAFE, and every cold call.
+  class Locked {
+   public:
+    explicit Locked(Domain& domain) noexcept : guard_{domain.lock_} {}
+
+   private:
+    std::lock_guard<process::Mutex> guard_;
+  };
+
+  // Guards a call under FI_THREAD_DOMAIN. It only tells a child that the fork came in mid-call.
+  class Unlocked {
+   public:
+    explicit Unlocked(Domain& domain) noexcept : busy_{domain.busy_} {
+      busy_.store(true, std::memory_order_relaxed);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+    ~Unlocked() {
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      busy_.store(false, std::memory_order_relaxed);
+    }
+
+   private:
+    std::atomic<bool>& busy_;
+  };
+
+  static Result<fid_domain*> open(Fabric& fabric, const fi_info& info, void* context);
+  Domain(Fabric& fabric, Info info, void* context);
+
+  bool is_current() const noexcept { return process::is_current(epoch_.load(std::memory_order_acquire)); }
+
+  // In a child, rebuilds the domain and its members. Returns zero or a negative error. Hold no lock but
+  // the control lock.
+  int make_current() noexcept { return is_current() ? 0 : revive(); }
+
+  // The first half of a revival, which cannot fail. Hold the control lock.
+  void abandon_inherited() noexcept;
+
+  Fabric& fabric() const noexcept { return *fabric_; }
+  const fi_info& info() const noexcept { return *info_; }
+  fi_ep_type endpoint_type() const noexcept { return info_->ep_attr->type; }
+  bool is_thread_safe() const noexcept { return thread_safe_; }
+  MrTable& regions() noexcept { return regions_; }
+
+  // Live state: use these only while the domain is current, or from build().
+  verbs::Device& device() const noexcept { return *live_->device; }
+  memory::ProtectionDomain& pd() const noexcept { return *live_->pd; }
+  memory::Cache& cache() const noexcept { return *live_->cache; }
+
+ private:
+  friend class Member;
+
+  struct Live {
+    std::shared_ptr<verbs::Device> device;
+    std::unique_ptr<memory::ProtectionDomain> pd;
+    std::optional<memory::Cache> cache;
+  };
+
+  [[gnu::cold]] int revive() noexcept;
+  Status build();
+
+  // The epoch in which everything was built. It is never zero, which is what a new child reads.
+  std::atomic<process::Epoch> epoch_;
+  std::atomic<bool> busy_{false};
+  bool thread_safe_;
+  process::ObjectLock lock_{process::Rank::domain};
+  // The epoch that whatever live state there is belongs to.
+  process::Epoch live_epoch_;
+
+  Use<Fabric> fabric_;
+  Info info_;
+  std::unique_ptr<Live> live_;
+  MrTable regions_;
+  std::array<boost::intrusive::list<Member>, 3> members_;
+};
+
+// Builds a new member and hands it to the application, or destroys it if that fails.
+template <class T, class... Args>
+Result<typename T::Fid*> open_member(Args&&... args) {
+  auto member = std::make_unique<T>(std::forward<Args>(args)...);
+  FV_TRY(member->build());
+  return member.release();
+}
+
+}  // namespace forkverbs::core

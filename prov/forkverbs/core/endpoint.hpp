@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_endpoint.h>
+
+#include "core/cq.hpp"
+
+namespace forkverbs::core {
+
+// How one direction of an endpoint reports its work.
+class Direction {
+ public:
+  explicit Direction(uint64_t op_flags) noexcept : op_flags_{op_flags}, defaults_{op_flags | forced_} {}
+
+  Cq* cq() const noexcept { return cq_.get(); }
+  uint64_t op_flags() const noexcept { return op_flags_; }
+
+  // The flags of a call that takes none, and of one that does. FI_COMPLETION says that an entry is owed.
+  uint64_t default_flags() const noexcept { return defaults_; }
+  uint64_t flags_for(uint64_t given) const noexcept { return given | forced_; }
+
+  void bind(Cq& cq, bool selective) noexcept {
+    cq_ = Use{cq};
+    forced_ = selective ? 0 : FI_COMPLETION;
+    set_op_flags(op_flags_);
+  }
+
+  void set_op_flags(uint64_t flags) noexcept {
+    op_flags_ = flags;
+    defaults_ = flags | forced_;
+  }
+
+ private:
+  Use<Cq> cq_;
+  uint64_t forced_ = FI_COMPLETION;
+  uint64_t op_flags_;
+  uint64_t defaults_;
+};
+
+// What every kind of active endpoint has. All its tables start as unsupported.
+class Endpoint : public Object<fid_ep, FI_CLASS_EP>, public Member {
+ public:
+  const fi_info& info() const noexcept { return *info_; }
+  const Direction& tx() const noexcept { return tx_; }
+  const Direction& rx() const noexcept { return rx_; }
+
+  // Copies an application's fi_info, with the domain's attributes for any that it left out.
+  static Result<Info> complete_info(const Domain& domain, const fi_info& info) noexcept;
+
+ protected:
+  Endpoint(Domain& domain, Info info, fi_ops& operations, void* context) noexcept;
+
+  Status bind_cq(Cq& cq, uint64_t flags) noexcept;
+
+  // FI_GETOPSFLAG and FI_SETOPSFLAG.
+  int control_flags(int command, void* argument) noexcept;
+
+ private:
+  Info info_;
+  Direction tx_;
+  Direction rx_;
+};
+
+// fi_getopt and fi_setopt for an option of type T.
+template <class T>
+int get_option(T value, void* buffer, size_t* length) noexcept {
+  if (buffer == nullptr || length == nullptr) return -FI_EINVAL;
+  if (std::exchange(*length, sizeof value) < sizeof value) return -FI_ETOOSMALL;
+  std::memcpy(buffer, &value, sizeof value);
+  return 0;
+}
+
+template <class T>
+int set_option(T& value, const void* buffer, size_t length) noexcept {
+  if (buffer == nullptr || length != sizeof value) return -FI_EINVAL;
+  std::memcpy(&value, buffer, sizeof value);
+  return 0;
+}
+
+}  // namespace forkverbs::core

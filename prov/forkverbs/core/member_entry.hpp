@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "core/domain.hpp"
+#include "core/op_table.hpp"
+
+namespace forkverbs::core {
+
+// Entry points for an object that belongs to a domain. Each first checks for a fork, before any lock.
+template <class T, class Guard = Domain::Locked>
+struct MemberEntry {
+  // For the data path. The method neither throws nor makes an ObjectLock.
+  template <auto method, class R, class Fid, class... Args>
+  [[gnu::hot]] static R data(Fid* handle, Args... args) noexcept {
+    T& self = object_of<T>(handle);
+    Domain& domain = self.domain();
+    if (!domain.is_current()) [[unlikely]]
+      return revive_first<method, R>(handle, args...);
+    const Guard guard{domain};
+    return std::invoke(method, self, args...);
+  }
+
+  // For a call that sleeps, and so takes the domain's lock itself.
+  template <auto method, class R, class Fid, class... Args>
+  static R blocking(Fid* handle, Args... args) noexcept {
+    T& self = object_of<T>(handle);
+    if (const int error = self.domain().make_current(); error != 0) return error;
+    return std::invoke(method, self, args...);
+  }
+
+  // Under the control lock and the domain's. May throw std::bad_alloc, and may return a Status.
+  template <auto method, class R, class Fid, class... Args>
+  static R control(Fid* handle, Args... args) noexcept {
+    const process::ControlSection section;
+    T& self = object_of<T>(handle);
+    if (const int error = self.domain().make_current(); error != 0) return error;
+    const Domain::Locked guard{self.domain()};
+    return Entry<T>::template call<method, R>(self, args...);
+  }
+
+  // Revives nothing. In a child, the destructor finds the live state already abandoned.
+  static int close(fid* handle) noexcept {
+    const process::ControlSection section;
+    Domain& domain = object_of<T>(handle).domain();
+    domain.abandon_inherited();
+    const Domain::Locked guard{domain};
+    return Entry<T>::close(handle);
+  }
+
+ private:
+  template <auto method, class R, class Fid, class... Args>
+  [[gnu::cold, gnu::noinline]] static R revive_first(Fid* handle, Args... args) noexcept {
+    if (const int error = object_of<T>(handle).domain().make_current(); error != 0) return error;
+    return data<method, R>(handle, args...);
+  }
+};
+
+// The table that suits the domain's threading model.
+template <class Table>
+Table* table_for(const Domain& domain, Table& locked, Table& unlocked) noexcept {
+  return domain.is_thread_safe() ? &locked : &unlocked;
+}
+
+}  // namespace forkverbs::core

@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "core/mr.hpp"
+
+#include "core/member_entry.hpp"
+
+namespace forkverbs::core {
+namespace {
+
+constexpr uint64_t known_access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE |
+                                  FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
+
+// libfabric's utility providers set this on their pools, which are registered once.
+constexpr uint64_t no_cache_flag = uint64_t{1} << 60;
+
+int ibv_access_for(const Domain& domain, uint64_t access) noexcept {
+  const verbs::Device& device = domain.device();
+  int result = 0;
+  if ((access & (FI_RECV | FI_READ | FI_REMOTE_WRITE)) != 0) result |= IBV_ACCESS_LOCAL_WRITE;
+  if ((access & FI_REMOTE_READ) != 0) result |= IBV_ACCESS_REMOTE_READ;
+  if ((access & FI_REMOTE_WRITE) != 0) {
+    result |= IBV_ACCESS_REMOTE_WRITE;
+    if (domain.endpoint_type() == FI_EP_MSG && device.limits().atomic_cap != IBV_ATOMIC_NONE) {
+      result |= IBV_ACCESS_REMOTE_ATOMIC;
+    }
+  }
+  // iWARP answers a read with a write.
+  if ((access & FI_READ) != 0 && device.is_iwarp()) result |= IBV_ACCESS_REMOTE_WRITE;
+  return result;
+}
+
+constinit fi_ops fid_operations = [] {
+  auto table = unsupported<fi_ops>();
+  table.close = Entry<Mr>::plain<&Mr::close>;
+  table.bind = MemberEntry<Mr>::control<&Mr::bind>;
+  return table;
+}();
+
+}  // namespace
+
+Result<fid_mr*> Mr::open(Domain& domain, const fi_mr_attr& attributes, uint64_t flags) {
+  if ((flags & ~(no_cache_flag | FI_RMA_EVENT)) != 0) return fail(FI_EBADFLAGS);
+  if (attributes.iov_count != 1 || attributes.mr_iov == nullptr || (attributes.access & ~known_access) != 0) {
+    FV_WARN(FI_LOG_MR, "a memory region is one buffer, with the access flags of fi_mr(3)");
+    return fail(FI_EINVAL);
+  }
+  auto region = std::make_unique<Mr>(domain, attributes, (flags & no_cache_flag) == 0);
+  FV_TRY(region->build());
+
+  MrTable& table = domain.regions();
+  const std::lock_guard guard{table.lock()};
+  FV_TRY_ASSIGN(region->slot_, table.insert(*region));
+  if (table.key_kind() == KeyKind::lasting) {
+    region->key = LastingKey::make(table.generation(), region->slot_, region->rkey_);
+  }
+  return region.release();
+}
+
+Mr::Mr(Domain& domain, const fi_mr_attr& attributes, bool cacheable) noexcept
+    : Object{fid_operations, attributes.context},
+      cacheable_{cacheable},
+      domain_{domain},
+      start_{attributes.mr_iov->iov_base},
+      length_{attributes.mr_iov->iov_len},
+      access_{attributes.access},
+      ibv_access_{ibv_access_for(domain, attributes.access)} {
+  mem_desc = this;
+}
+
+Status Mr::build() noexcept {
+  const auto keep = [this](auto result, auto& owner) -> Status {
+    if (!result) {
+      memory::explain_failure(result.error(), length_);
+      return fail(result.error());
+    }
+    lkey_ = result->lkey();
+    rkey_ = result->rkey();
+    owner = std::move(*result);
+    return {};
+  };
+  // A remote key must stop working when its region is closed, so the cache never holds one for us.
+  if (length_ != 0 && cacheable_ && !is_remote()) {
+    FV_TRY(keep(domain_.cache().acquire(start_, length_, ibv_access_), lease_));
+  } else if (length_ != 0) {
+    const auto create = [&] {
+      return memory::Registration::create(domain_.pd(), start_, length_, ibv_access_);
+    };
+    auto result = create();
+    if (!result && result.error() == -FI_ENOMEM && domain_.cache().evict_idle()) result = create();
+    FV_TRY(keep(std::move(result), registration_));
+  }
+  if (domain_.regions().key_kind() == KeyKind::hardware) key = rkey_;
+  registered_.store(true, std::memory_order_release);
+  return {};
+}
+
+Status Mr::revive() noexcept {
+  const std::lock_guard guard{domain_.regions().lock()};
+  return registered_ ? Status{} : build();
+}
+
+void Mr::abandon() noexcept {
+  registered_ = false;
+  lease_.reset();
+  registration_.reset();
+  if (domain_.regions().key_kind() == KeyKind::hardware) key = FI_KEY_NOTAVAIL;
+}
+
+Status Mr::bind(struct fid* handle, uint64_t flags) noexcept {
+  // Regions serve the whole domain, so binding one to an endpoint has nothing left to do.
+  if (handle != nullptr && handle->fclass == FI_CLASS_EP) return {};
+  auto* counter = object_if<Counter>(handle);
+  if (counter == nullptr || &counter->domain() != &domain_ || write_counter_) return fail(FI_EINVAL);
+  if (domain_.endpoint_type() != FI_EP_RDM) return fail(FI_ENOSYS);
+  if (flags != FI_REMOTE_WRITE) return fail(FI_EBADFLAGS);
+  write_counter_ = Use{*counter};
+  return {};
+}
+
+int Mr::close() noexcept {
+  std::optional<process::ControlSection> section;
+  if (!domain_.is_current() || write_counter_) {
+    section.emplace();
+    domain_.abandon_inherited();
+  }
+  {
+    const std::lock_guard guard{domain_.regions().lock()};
+    domain_.regions().erase(slot_);
+  }
+  delete this;
+  return 0;
+}
+
+}  // namespace forkverbs::core

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "base/iov.hpp"
+#include "core/counter.hpp"
+#include "core/domain.hpp"
+#include "memory/registration.hpp"
+
+namespace forkverbs::core {
+
+// A memory region. Its descriptor is its own address, so it outlives the keys, which a child makes anew
+// when it first uses the region.
+class Mr final : public Object<fid_mr, FI_CLASS_MR> {
+ public:
+  static Result<fid_mr*> open(Domain& domain, const fi_mr_attr& attributes, uint64_t flags);
+  static Mr* of(void* descriptor) noexcept { return static_cast<Mr*>(descriptor); }
+
+  Mr(Domain& domain, const fi_mr_attr& attributes, bool cacheable) noexcept;
+
+  // Registers it again if it was inherited. Call it on a current domain, before reading either key.
+  Status make_current() noexcept {
+    if (registered_.load(std::memory_order_acquire)) [[likely]]
+      return {};
+    return revive();
+  }
+  uint32_t lkey() const noexcept { return lkey_; }
+  uint32_t rkey() const noexcept { return rkey_; }
+
+  Domain& domain() const noexcept { return domain_; }
+  bool is_remote() const noexcept { return (access_ & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0; }
+  bool allows(uint64_t access) const noexcept { return (access_ & access) == access; }
+  bool device_allows(int ibv_access) const noexcept { return (ibv_access_ & ibv_access) == ibv_access; }
+  bool covers(uint64_t address, size_t length) const noexcept {
+    const uint64_t offset = address - reinterpret_cast<uintptr_t>(start_);
+    return offset <= length_ && length <= length_ - offset;
+  }
+
+  // Counts remote writes, if the application bound a counter.
+  Counter* write_counter() const noexcept { return write_counter_.get(); }
+
+  void abandon() noexcept;
+  Status bind(struct fid* handle, uint64_t flags) noexcept;
+  int close() noexcept;
+
+ private:
+  Status build() noexcept;
+  [[gnu::cold]] Status revive() noexcept;
+
+  std::atomic<bool> registered_{false};
+  bool cacheable_;
+  uint32_t lkey_ = 0;
+  uint32_t rkey_ = 0;
+  uint32_t slot_ = 0;
+  Domain& domain_;
+  void* start_;
+  size_t length_;
+  uint64_t access_;
+  int ibv_access_;
+  memory::Lease lease_;
+  std::optional<memory::Registration> registration_;
+  Use<Counter> write_counter_;
+};
+
+}  // namespace forkverbs::core

@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/result.hpp"
+#include "process/locks.hpp"
+
+namespace forkverbs::core {
+
+class Mr;
+
+enum class KeyKind {
+  hardware,  // the NIC's own key, which changes in a child
+  lasting,   // a LastingKey
+};
+
+// A remote key that stays valid in a child. A peer uses the NIC's key inside it if the region was
+// registered by the very process that it talks to, which the generation tells. Otherwise it asks.
+struct LastingKey {
+  static constexpr unsigned slot_bits = 22;
+  static constexpr uint32_t slot_count = 1U << slot_bits;
+  // Generations stop here, and keys of this one are always asked for.
+  static constexpr uint16_t last_generation = (1U << (32 - slot_bits)) - 1;
+
+  static constexpr uint64_t make(uint16_t generation, uint32_t slot, uint32_t hardware_key) noexcept {
+    return (uint64_t{generation} << slot_bits | slot) << 32 | hardware_key;
+  }
+  static constexpr uint16_t generation(uint64_t key) noexcept { return key >> (32 + slot_bits); }
+  static constexpr uint32_t slot(uint64_t key) noexcept { return (key >> 32) % slot_count; }
+  static constexpr uint32_t hardware_key(uint64_t key) noexcept { return static_cast<uint32_t>(key); }
+};
+
+// A domain's memory regions. It has its own lock, so that threads register without stopping the data path.
+class MrTable {
+ public:
+  explicit MrTable(KeyKind key_kind) noexcept : key_kind_{key_kind} {}
+
+  KeyKind key_kind() const noexcept { return key_kind_; }
+
+  // How many times the domain has been inherited.
+  uint16_t generation() const noexcept { return generation_; }
+
+  // Hold it to call insert, erase or find, and for as long as the region found is in use.
+  process::Mutex& lock() noexcept { return lock_; }
+
+  // Returns the region's slot. May throw std::bad_alloc.
+  Result<uint32_t> insert(Mr& region);
+  void erase(uint32_t slot) noexcept;
+  Mr* find(uint64_t lasting_key) const noexcept;
+
+  bool empty() noexcept;
+  void abandon() noexcept;
+
+  // Reading a key makes no call, so a hardware key cannot wait for its region's first use.
+  void revive_hardware_keys() noexcept;
+
+ private:
+  static constexpr uint32_t none = UINT32_MAX;
+
+  struct Slot {
+    Mr* region;
+    uint32_t next_free;
+  };
+
+  KeyKind key_kind_;
+  uint16_t generation_ = 0;
+  process::ObjectLock lock_{process::Rank::table};
+  std::vector<Slot> slots_;
+  uint32_t first_free_ = none;
+  size_t count_ = 0;
+};
+
+}  // namespace forkverbs::core

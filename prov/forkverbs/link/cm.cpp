@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "link/cm.hpp"
+
+#include <algorithm>
+
+namespace forkverbs::link {
+namespace {
+
+constexpr int resolve_timeout_ms = 2000;
+
+SocketAddress address_at(const sockaddr* address) noexcept {
+  return SocketAddress::from(address).value_or(SocketAddress{});
+}
+
+// librdmacm frees its PD for a device when the device's last id goes, and makes another for the next id.
+// In a child it would do that on the parent's descriptor, or on whatever now has that number. So one id
+// for each device stays bound for good, as far as librdmacm knows. Closing its channel ends it in the kernel.
+constinit std::array<rdma_cm_id*, 256> anchors{};
+
+void anchor_device_of(rdma_cm_id* id) noexcept {
+  const process::RdmaCoreSection section;
+  const ibv_context* context = id->verbs;
+  auto* slot = std::find_if(anchors.begin(), anchors.end(), [=](rdma_cm_id* anchor) {
+    return anchor == nullptr || anchor->verbs == context;
+  });
+  if (context == nullptr || slot == anchors.end() || *slot != nullptr) return;
+
+  rdma_event_channel* channel = rdma_create_event_channel();
+  if (channel == nullptr) return;
+  rdma_cm_id* anchor = nullptr;
+  if (rdma_create_id(channel, &anchor, nullptr, id->ps) == 0) {
+    SocketAddress address = address_at(rdma_get_local_addr(id)).with_port(0);
+    if (rdma_bind_addr(anchor, address.get()) == 0 && anchor->verbs == context) {
+      *slot = anchor;
+    } else {
+      rdma_destroy_id(anchor);
+    }
+  }
+  rdma_destroy_event_channel(channel);
+}
+
+}  // namespace
+
+Result<CmId> CmId::create(CmChannel& channel, void* owner, int family) noexcept {
+  rdma_cm_id* id = nullptr;
+  const rdma_port_space space = family == AF_IB ? RDMA_PS_IB : RDMA_PS_TCP;
+  FV_TRY(verbs::control_call("create a connection id",
+                             [&] { return rdma_create_id(channel.get(), &id, owner, space); }));
+  return CmId{id};
+}
+
+Status CmId::bind(const SocketAddress& address) noexcept {
+  SocketAddress copy = address;
+  FV_TRY(verbs::control_call("bind to the address", [&] { return rdma_bind_addr(get(), copy.get()); }));
+  anchor_device_of(get());
+  return {};
+}
+
+Status CmId::listen(int backlog) noexcept {
+  return verbs::control_call("listen", [&] { return rdma_listen(get(), backlog); });
+}
+
+Status CmId::move_to(CmChannel& channel) noexcept {
+  if (id_->channel == channel.get()) return {};
+  return verbs::control_call("move a connection id", [&] { return rdma_migrate_id(get(), channel.get()); });
+}
+
+Status CmId::resolve_address(const SocketAddress& source, const SocketAddress& destination) noexcept {
+  SocketAddress from = source;
+  SocketAddress to = destination;
+  return verbs::control_call("resolve the peer's address", [&] {
+    return rdma_resolve_addr(get(), from.empty() ? nullptr : from.get(), to.get(), resolve_timeout_ms);
+  });
+}
+
+Status CmId::resolve_route() noexcept {
+  return verbs::control_call("resolve the route",
+                             [&] { return rdma_resolve_route(get(), resolve_timeout_ms); });
+}
+
+Status CmId::reject(PrivateData data) noexcept {
+  return verbs::control_call("reject a connection", [&] {
+    return rdma_reject(get(), data.data(), static_cast<uint8_t>(data.size()));
+  });
+}
+
+SocketAddress CmId::local_address() const noexcept {
+  return address_at(rdma_get_local_addr(get()));
+}
+
+SocketAddress CmId::peer_address() const noexcept {
+  return address_at(rdma_get_peer_addr(get()));
+}
+
+std::string_view CmId::device_name() const noexcept {
+  return id_->verbs != nullptr ? ibv_get_device_name(id_->verbs->device) : "";
+}
+
+int CmEvent::error() const noexcept {
+  switch (type) {
+    case RDMA_CM_EVENT_REJECTED: return FI_ECONNREFUSED;
+    case RDMA_CM_EVENT_DISCONNECTED: return FI_ECONNRESET;
+    case RDMA_CM_EVENT_DEVICE_REMOVAL: return FI_ENODEV;
+    case RDMA_CM_EVENT_ADDR_CHANGE: return FI_EADDRNOTAVAIL;
+    case RDMA_CM_EVENT_ADDR_ERROR:
+    case RDMA_CM_EVENT_ROUTE_ERROR: return FI_EHOSTUNREACH;
+    default: return status < 0 ? -status : FI_ECONNABORTED;
+  }
+}
+
+Status CmChannel::open() noexcept {
+  const process::RdmaCoreSection section;
+  close();
+  FV_TRY_ASSIGN(channel_, decltype(channel_)::make("open the connection manager", rdma_create_event_channel));
+  FV_TRY(fd_.assign(channel_->fd));
+  return fd_.make_nonblocking();
+}
+
+void CmChannel::close() noexcept {
+  const process::RdmaCoreSection section;
+  fd_.reset();
+  channel_.reset();
+}
+
+std::optional<CmEvent> CmChannel::next_event() noexcept {
+  const process::RdmaCoreSection section;
+  rdma_cm_event* event = nullptr;
+  if (rdma_get_cm_event(get(), &event) != 0) return std::nullopt;
+
+  const bool is_request = event->event == RDMA_CM_EVENT_CONNECT_REQUEST;
+  std::optional<CmEvent> copy{{.type = event->event,
+                               .status = event->status,
+                               .owner = (is_request ? event->listen_id : event->id)->context,
+                               .request = CmId{is_request ? event->id : nullptr},
+                               .parameters = event->param.conn}};
+  rdma_conn_param& parameters = copy->parameters;
+  if (parameters.private_data == nullptr) parameters.private_data_len = 0;
+  std::copy_n(static_cast<const std::byte*>(parameters.private_data), parameters.private_data_len,
+              copy->bytes.begin());
+  parameters.private_data = nullptr;
+  if (is_request || event->event == RDMA_CM_EVENT_ADDR_RESOLVED) anchor_device_of(event->id);
+  rdma_ack_cm_event(event);
+  return copy;
+}
+
+}  // namespace forkverbs::link

@@ -1,0 +1,62 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "core/domain.hpp"
+#include "link/cm.hpp"
+
+namespace forkverbs::link {
+
+// An RC queue pair on our own context, led through its states by a connection id that knows only its number.
+class QueuePair {
+ public:
+  QueuePair() = default;
+  QueuePair(const QueuePair&) = delete;
+  QueuePair& operator=(const QueuePair&) = delete;
+
+  // Leaves it in the reset state. `capacity` comes back as granted, which may be less inline data than was
+  // asked for, since no verb reports that limit.
+  Status create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
+                ibv_qp_cap& capacity) noexcept;
+  void destroy() noexcept { qp_.reset(); }
+
+  // Lets receives be posted. Without an id that is bound to the device, name the port.
+  Status initialize(const CmId& id) noexcept;
+  Status initialize(uint8_t port) noexcept;
+
+  // The active side: connect() once the route is resolved, and finish_connect() on a connect response.
+  // On iWARP the kernel does the rest, and reports an established connection instead.
+  Status connect(CmId& id, PrivateData data) noexcept;
+  Status finish_connect(CmId& id) noexcept;
+
+  // The passive side. `request` is from the connection request.
+  Status accept(CmId& id, const rdma_conn_param& request, PrivateData data) noexcept;
+
+  // Every posted work request then completes, with an error unless it had finished.
+  void flush() noexcept;
+
+  // Flushes, and tells the peer if there is a connection.
+  void disconnect(CmId& id) noexcept;
+
+  ibv_qp* get() const noexcept { return qp_.get(); }
+  explicit operator bool() const noexcept { return static_cast<bool>(qp_); }
+  const verbs::AsyncMarks& marks() const noexcept { return marks_; }
+
+ private:
+  rdma_conn_param parameters(PrivateData data) const noexcept;
+  Status advance(const CmId& id, ibv_qp_state state) noexcept;
+  Status make_ready(const CmId& id) noexcept;
+
+  verbs::AsyncMarks marks_;
+  verbs::Qp qp_;
+  // How many RDMA reads may be outstanding from the peer, and to it.
+  uint8_t incoming_reads_ = 0;
+  uint8_t outgoing_reads_ = 0;
+};
+
+// What a failed completion means, as a positive error code.
+int error_of(ibv_wc_status status) noexcept;
+
+// What a failed ibv_post call means, as a negative error code. Drivers disagree on the sign.
+[[gnu::cold]] int post_error(int result) noexcept;
+
+}  // namespace forkverbs::link
