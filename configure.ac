@@ -49,6 +49,9 @@ AM_CONDITIONAL([HAVE_GTEST], [test "$have_gtest" = yes])
 PKG_CHECK_MODULES([BENCHMARK], [benchmark], [have_benchmark=yes],
   [have_benchmark=no; AC_MSG_WARN([Google Benchmark (libbenchmark-dev) is missing: its benchmarks will not be built])])
 AM_CONDITIONAL([HAVE_BENCHMARK], [test "$have_benchmark" = yes])
+PKG_CHECK_MODULES([MPI], [ompi-c], [have_mpi=yes],
+  [have_mpi=no; AC_MSG_WARN([Open MPI (libopenmpi-dev) is missing: its tests will not be built])])
+AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 WARNINGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"

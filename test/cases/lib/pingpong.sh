@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: BSD-2-Clause
+# shellcheck shell=bash
+# libfabric's own fi_pingpong, with its data checks on.
+
+# shellcheck source=test/cases/lib/case.sh
+. "$(dirname "${BASH_SOURCE[0]}")/case.sh"
+
+need fi_pingpong ss
+
+is_listening() {
+  [[ -n $("${@:2}" ss -Hltn "sport = $1") ]]
+}
+
+# check_side LOG PROVIDER
+check_side() {
+  grep -q "prov_name: $2\$" "$1" || fail "$2 did not answer: $(grep prov_name "$1")"
+  grep -E '^[0-9.]+[km]? +[0-9]+ +=[0-9]+ ' "$1" || fail "no transfer was acknowledged"
+}
+
+# pingpong_via LAUNCHER ADDRESS TYPE SERVER_PROVIDER CLIENT_PROVIDER SIZE [OPTION...]
+# LAUNCHER starts the server, on the host that has ADDRESS.
+pingpong_via() {
+  local launcher=$1 address=$2 logs port=$((20000 + RANDOM % 10000)) server status=0
+  local command=(timeout "$(sized 40 600)" fi_pingpong -v -c -e "$3" -I "$(sized 5 20)" -S "$(sized "$6" all)")
+  logs=$(mktemp -d)
+  "$launcher" "${command[@]}" "${@:7}" -p "$4" -B "$port" >"$logs/server" 2>&1 &
+  server=$!
+  wait_until 30 is_listening "$port" "$launcher"
+  "${command[@]}" "${@:7}" -p "$5" -P "$port" "$address" >"$logs/client" 2>&1 || status=$?
+  wait "$server" || status=$?
+  ((status == 0)) || fail "fi_pingpong exited with $status:"$'\n'"$(tail -n 8 "$logs"/*)"
+  check_side "$logs/server" "$4"
+  check_side "$logs/client" "$5"
+}
+
+# pingpong TYPE SERVER_PROVIDER CLIENT_PROVIDER SIZE [OPTION...]
+pingpong() {
+  pingpong_via env "$FORKVERBS_TEST_ADDRESS" "$@"
+}
+
+# The same, with the server on the other host.
+pingpong_with_peer() {
+  pingpong_via on-peer "$FORKVERBS_TEST_PEER_ADDRESS" "$@"
+}
