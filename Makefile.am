@@ -26,6 +26,7 @@ include test/mpi/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include
 include fabtests/common/Makefile.include
+include fabtests/demo/Makefile.include
 include fabtests/fork/Makefile.include
 include fabtests/benchmarks/Makefile.include
 include tools/Makefile.include
