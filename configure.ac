@@ -42,6 +42,21 @@ AC_CHECK_HEADER([boost/intrusive/list.hpp], [],
 AC_CHECK_HEADER([tl/expected.hpp], [],
   [FORKVERBS_MISSING([tl::expected], [libexpected-dev], [expected-devel])])
 
+dnl With a C++ runtime of its own, the plugin loads in a process that already has an older libstdc++.
+AC_ARG_ENABLE([static-runtime],
+  [AS_HELP_STRING([--disable-static-runtime], [link the plugin to the shared libstdc++])])
+AC_MSG_CHECKING([whether the plugin can carry its own libstdc++])
+saved_LDFLAGS=$LDFLAGS saved_LIBS=$LIBS
+LDFLAGS="$LDFLAGS -shared -fPIC" LIBS="-l:libstdc++.a $LIBS"
+AS_IF([test "$enable_static_runtime" != no],
+  [AC_LINK_IFELSE([AC_LANG_PROGRAM([[#include <string>]], [[throw std::string(99, 'x');]])],
+    [enable_static_runtime=yes], [enable_static_runtime=no])])
+LDFLAGS=$saved_LDFLAGS LIBS=$saved_LIBS
+AC_MSG_RESULT([$enable_static_runtime])
+AS_IF([test "$enable_static_runtime" = yes],
+  [PLUGIN_RUNTIME_LIBS="-l:libstdc++.a -lm"], [PLUGIN_RUNTIME_LIBS="-lstdc++ -lm"])
+AC_SUBST([PLUGIN_RUNTIME_LIBS])
+
 dnl Only tests and benchmarks need these.
 PKG_CHECK_MODULES([GTEST], [gtest_main], [have_gtest=yes],
   [have_gtest=no; AC_MSG_WARN([GoogleTest (libgtest-dev) is missing: its tests will not be built])])

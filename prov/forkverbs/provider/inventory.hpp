@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <rdma/fabric.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/socket_address.hpp"
+#include "base/ud_address.hpp"
+
+namespace forkverbs::provider {
+
+struct LocalAddress {
+  SocketAddress address;
+  // The leading bits of host_bits(address) that its neighbours share.
+  unsigned prefix_length = 0;
+};
+
+// The most bytes that a send can carry inline.
+struct InlineLimits {
+  size_t connected = 0;
+  size_t datagram = 0;
+};
+
+// An active port of a device. Plain data: it refers to no kernel object.
+struct Port {
+  std::string device_name;
+  std::string fabric_name;
+  bool is_iwarp = false;
+  ibv_device_attr device{};
+  InlineLimits inline_limits;
+  std::optional<fi_pci_attr> pci;
+
+  uint8_t number = 1;
+  ibv_port_attr link{};
+  // The GID at the configured index, which is zero if that entry is empty, and the default P_Key.
+  Gid gid{};
+  uint16_t pkey = 0;
+  std::vector<LocalAddress> addresses;
+
+  size_t mtu() const noexcept { return size_t{128} << link.active_mtu; }
+  bool is_ethernet() const noexcept { return link.link_layer == IBV_LINK_LAYER_ETHERNET; }
+};
+
+struct Inventory {
+  std::vector<Port> ports;
+  // Why a device or a port is not among them.
+  std::vector<std::string> omissions;
+};
+
+}  // namespace forkverbs::provider

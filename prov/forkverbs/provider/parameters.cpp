@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "provider/parameters.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/log.hpp"
+#include "provider/refusal.hpp"
+#include "provider/text.hpp"
+
+namespace forkverbs::provider {
+namespace {
+
+struct Number {
+  const char* name;
+  size_t Settings::*field;
+  size_t least;
+  size_t most;
+  const char* help;
+};
+
+struct Name {
+  const char* name;
+  decltype(Settings::interface) Settings::*field;
+  const char* help;
+};
+
+// Where the stock verbs provider has a setting, ours has its name.
+constexpr std::array numbers{
+    Number{"fork_copy_limit", &Settings::fork_copy_limit, 0, SIZE_MAX,
+           "Bytes of registered memory that a fork copies for the child, where the kernel does not"},
+    Number{"gid_idx", &Settings::gid_index, 0, 255, "Index of the GID that DGRAM endpoints use"},
+    Number{"tx_size", &Settings::tx_size, 1, 1 << 20, "Default send queue depth of MSG and DGRAM endpoints"},
+    Number{"rx_size", &Settings::rx_size, 1, 1 << 20, "Default receive queue depth of MSG and DGRAM endpoints"},
+    Number{"tx_iov_limit", &Settings::tx_iov_limit, 1, 255, "Default buffers per send on MSG and DGRAM endpoints"},
+    Number{"rx_iov_limit", &Settings::rx_iov_limit, 1, 255,
+           "Default buffers per receive on MSG and DGRAM endpoints"},
+    Number{"inline_size", &Settings::inline_size, 0, 4096,
+           "Default bytes sent inline, which is the inject size of MSG and DGRAM endpoints"},
+    Number{"min_rnr_timer", &Settings::min_rnr_timer, 0, 31,
+           "InfiniBand code for the wait before a send that found no receive is tried again"},
+    Number{"peer_timeout", &Settings::peer_timeout, 1, 86400,
+           "Seconds after which an RDM peer that does not answer counts as dead"},
+    Number{"unexpected_limit", &Settings::unexpected_limit, 0, SIZE_MAX,
+           "Bytes of unexpected messages that an RDM endpoint keeps before senders must hold their own"},
+};
+
+constexpr std::array cache_numbers{
+    Number{"FI_MR_CACHE_MAX_COUNT", &Settings::cache_max_count, 0, SIZE_MAX},
+    Number{"FI_MR_CACHE_MAX_SIZE", &Settings::cache_max_size, 0, SIZE_MAX},
+};
+
+constexpr std::array names{
+    Name{"iface", &Settings::interface, "Network interfaces for RDM and MSG endpoints"},
+    Name{"device_name", &Settings::device_name, "RDMA devices to use"},
+};
+
+constexpr std::array<std::pair<std::string_view, ForkMode>, 3> fork_modes{
+    {{"auto", ForkMode::automatic}, {"madvise", ForkMode::madvise}, {"none", ForkMode::none}}};
+
+constexpr Settings defaults;
+
+// A number, times 2^10, 2^20 or 2^30 if K, M or G follows.
+std::optional<size_t> parse_size(std::string_view text) noexcept {
+  const size_t unit = std::string_view{"KMGkmg"}.find(text.back());
+  const size_t shift = unit == std::string_view::npos ? 0 : 10 * (unit % 3 + 1);
+  if (shift != 0) text.remove_suffix(1);
+  const auto value = parse_number<size_t>(text);
+  if (!value || *value > SIZE_MAX >> shift) return std::nullopt;
+  return *value << shift;
+}
+
+std::string range_of(const Number& number) {
+  if (number.most == SIZE_MAX) return formatted("%zu or more, with an optional K, M or G", number.least);
+  return formatted("%zu to %zu", number.least, number.most);
+}
+
+std::string default_of(const Number& number) {
+  const size_t value = defaults.*number.field;
+  return value == SIZE_MAX ? "no limit" : formatted("%zu", value);
+}
+
+class Reader {
+ public:
+  ReadSettings take() noexcept { return std::move(read_); }
+
+  void read(const Number& number, const Variable& variable) {
+    if (!is_set(variable)) return;
+    const auto value = parse_size(variable.value);
+    if (value && *value >= number.least && *value <= number.most) {
+      read_.values.*number.field = *value;
+    } else {
+      warn(variable, range_of(number), default_of(number));
+    }
+  }
+
+  void read(const Name& name, const Variable& variable) {
+    if (!is_set(variable)) return;
+    auto& field = read_.values.*name.field;
+    const std::string_view value = variable.value;
+    if (value.size() >= field.size()) return warn(variable, formatted("%zu characters", field.size() - 1), "all");
+    value.copy(field.data(), value.size());
+  }
+
+  void read_fork_mode(const Variable& variable) {
+    if (!is_set(variable)) return;
+    for (const auto& [word, mode] : fork_modes) {
+      if (!equal_in_any_case(variable.value, word)) continue;
+      read_.values.fork_mode = mode;
+      return;
+    }
+    warn(variable, "auto, madvise or none", "auto");
+  }
+
+  // libfabric reads a size of zero as the default, and a count of zero as no cache.
+  void read_cache() {
+    for (const Number& number : cache_numbers) read(number, {number.name, std::getenv(number.name)});
+    Settings& values = read_.values;
+    if (values.cache_max_size == 0) values.cache_max_size = defaults.cache_max_size;
+    const char* monitor = std::getenv("FI_MR_CACHE_MONITOR");
+    values.cache_enabled = values.cache_max_count != 0 && (monitor == nullptr || !equal_in_any_case(monitor, "disabled"));
+  }
+
+ private:
+  static bool is_set(const Variable& variable) noexcept {
+    return variable.value != nullptr && *variable.value != '\0';
+  }
+
+  void warn(const Variable& variable, const std::string& range, const std::string& fallback) {
+    read_.warnings.push_back(formatted("%s=%.80s is not valid: it takes %s; using the default, %s",
+                                       variable.name.c_str(), variable.value, range.c_str(), fallback.c_str()));
+  }
+
+  ReadSettings read_;
+};
+
+std::string variable_name(const char* provider, const char* setting) {
+  std::string name = formatted("FI_%s_%s", provider, setting);
+  for (char& letter : name) {
+    if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
+  }
+  return name;
+}
+
+// All are declared as strings, because libfabric would read a misspelt number as zero.
+void declare_settings(const fi_provider& provider) {
+  fi_param_define(&provider, "fork_mode", FI_PARAM_STRING,
+                  "How registered memory is carried across fork: auto asks the kernel, madvise keeps it out "
+                  "of the fork and copies it for the child, none does nothing (default: auto)");
+  for (const Name& name : names) {
+    fi_param_define(&provider, name.name, FI_PARAM_STRING,
+                    "%s, as names or prefixes with commas between (default: all)", name.help);
+  }
+  for (const Number& number : numbers) {
+    fi_param_define(&provider, number.name, FI_PARAM_STRING, "%s: %s (default: %s)", number.help,
+                    range_of(number).c_str(), default_of(number).c_str());
+  }
+}
+
+}  // namespace
+
+ReadSettings read_settings(const FindSetting& find) {
+  Reader reader;
+  reader.read_fork_mode(find("fork_mode"));
+  for (const Name& name : names) reader.read(name, find(name.name));
+  for (const Number& number : numbers) reader.read(number, find(number.name));
+  reader.read_cache();
+  return reader.take();
+}
+
+void load_settings(fi_provider& provider) {
+  declare_settings(provider);
+  const ReadSettings read = read_settings([&](const char* name) {
+    char* value = nullptr;
+    if (fi_param_get_str(&provider, name, &value) == 0) return Variable{variable_name(provider.name, name), value};
+    // The alias answers to our own name too, so that one environment serves both.
+    const std::string own_name = variable_name("forkverbs", name);
+    return Variable{own_name, std::getenv(own_name.c_str())};
+  });
+  for (const std::string& warning : read.warnings) FV_WARN(FI_LOG_CORE, "%s", warning.c_str());
+  settings = read.values;
+}
+
+}  // namespace forkverbs::provider

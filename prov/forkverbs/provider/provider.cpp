@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "provider/provider.hpp"
+
+#include <pthread.h>
+
+#include "base/log.hpp"
+#include "config.h"
+#include "memory/fork_policy.hpp"
+#include "process/epoch.hpp"
+#include "provider/abi.hpp"
+#include "provider/getinfo.hpp"
+#include "provider/parameters.hpp"
+#include "provider/text.hpp"
+#include "provider/transports.hpp"
+
+namespace forkverbs::provider {
+namespace {
+
+// Of two providers with one name, libfabric keeps the higher version. The built-in's is 206.0 in 2.6.
+constexpr uint32_t alias_version_offset = FI_VERSION(1000, 0);
+
+// Both are written only while the plugin loads.
+constinit fi_provider registration{};
+constinit Role role;
+
+// Looking up a name is a cancellation point, and unwinding through a C caller would end the process.
+class NoCancellation {
+ public:
+  NoCancellation() noexcept { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
+  NoCancellation(const NoCancellation&) = delete;
+  NoCancellation& operator=(const NoCancellation&) = delete;
+  ~NoCancellation() { pthread_setcancelstate(previous_, nullptr); }
+
+ private:
+  int previous_ = PTHREAD_CANCEL_ENABLE;
+};
+
+int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
+                  fi_info** result) noexcept {
+  const NoCancellation guard;
+  auto list = core::catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
+  *result = list ? list->release() : nullptr;
+  return list ? 0 : list.error();
+}
+
+int fabric_entry(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) noexcept {
+  return core::open_fabric(*attributes, transports, fabric, context);
+}
+
+uint32_t package_version() noexcept {
+  std::string_view text = PACKAGE_VERSION;
+  const uint32_t major = parse_number<uint32_t>(take_field(text, '.')).value_or(0);
+  const uint32_t minor = parse_number<uint32_t>(take_field(text, '.')).value_or(0);
+  return FI_VERSION(major, minor);
+}
+
+template <class Test>
+bool any_item(std::string_view filter, Test test) noexcept {
+  if (filter.starts_with('^')) return false;
+  while (!filter.empty()) {
+    if (test(take_field(filter, ','))) return true;
+  }
+  return false;
+}
+
+// libfabric lists a plugin after the utility providers, so ofi_rxm on top of us would hide native RDM.
+// This flag leaves the layering to those who name it in a hint.
+void layer_only_on_request() noexcept {
+  abi::ProviderContext context{.disable_layering = true};
+  static_assert(sizeof context <= sizeof registration.context);
+  std::memcpy(&registration.context, &context, sizeof context);
+}
+
+}  // namespace
+
+bool asks_for(std::string_view filter, std::string_view name) noexcept {
+  return any_item(filter, [=](std::string_view item) { return equal_in_any_case(take_field(item, ';'), name); });
+}
+
+bool asks_for_layering(std::string_view filter, std::string_view name) noexcept {
+  return any_item(filter, [=](std::string_view item) {
+    return equal_in_any_case(take_field(item, ';'), name) && !item.empty();
+  });
+}
+
+fi_provider* start(Name name) noexcept {
+  // libfabric calls this again if our folder is on its path twice.
+  if (registration.name != nullptr) return nullptr;
+
+  const bool is_alias = name == Name::verbs;
+  registration = {.version = package_version() + (is_alias ? alias_version_offset : 0),
+                  // The running library's, or it would pass us over for callers who ask for that version.
+                  .fi_version = fi_version(),
+                  .name = is_alias ? "verbs" : "forkverbs",
+                  .getinfo = getinfo_entry,
+                  .fabric = fabric_entry};
+
+  char* value = nullptr;
+  const std::string_view filter = fi_param_get_str(nullptr, "provider", &value) == 0 ? value : "";
+  role = {.has_native_rdm = !is_alias, .is_wanted = asks_for(filter, registration.name)};
+  if (role.has_native_rdm && !asks_for_layering(filter, registration.name)) layer_only_on_request();
+
+  process::current_epoch();
+  set_log_provider(&registration);
+  const int error = core::catching([] {
+    load_settings(registration);
+    return 0;
+  });
+  if (error != 0) return nullptr;
+  memory::start();
+  FV_INFO(FI_LOG_CORE, PACKAGE_STRING " answers as \"%s\"", registration.name);
+  return &registration;
+}
+
+}  // namespace forkverbs::provider

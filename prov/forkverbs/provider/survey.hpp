@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <memory>
+
+#include "provider/inventory.hpp"
+
+namespace forkverbs::provider {
+
+// The machine's active ports, as the settings narrow them. A look at the devices is reused for a second,
+// unless `afresh`, and leaves nothing open.
+std::shared_ptr<const Inventory> survey(bool afresh);
+
+}  // namespace forkverbs::provider
