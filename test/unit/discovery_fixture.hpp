@@ -13,7 +13,8 @@ namespace forkverbs::provider {
 inline constexpr int key_modes = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
 inline SocketAddress address(const std::string& text) {
-  const auto parsed = parse_socket_address(text.find("://") == std::string::npos ? "fi_sockaddr://" + text : text);
+  const auto parsed =
+      parse_socket_address(text.find("://") == std::string::npos ? "fi_sockaddr://" + text : text);
   EXPECT_TRUE(parsed) << text;
   return parsed.value_or(SocketAddress{});
 }

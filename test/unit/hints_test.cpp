@@ -35,7 +35,8 @@ TEST_F(HintsTest, NoHintsShowAllThatMpichScoresAndNothingThatChangesCompletions)
   const Attributes rdm = granted(FI_EP_RDM);
   EXPECT_EQ(rdm.caps, FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | all_memory_directions |
                           FI_DIRECTED_RECV | FI_MULTI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM);
-  const uint64_t atomic_order = FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+  const uint64_t atomic_order =
+      FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
   EXPECT_EQ(rdm.tx.msg_order & atomic_order, atomic_order);
   EXPECT_EQ(rdm.mode, 0U);
   EXPECT_EQ(rdm.tx.op_flags, 0U);
@@ -114,7 +115,7 @@ TEST_F(HintsTest, EachLimitIsGrantedAndOneMoreIsRefusedByName) {
     field(hints) = limit + 1;
     EXPECT_TRUE(mentions(refusal(type), name));
   };
-#define FIELD(part, member) #member, [](Attributes& all) -> size_t& { return all.part.member; }
+#define FIELD(part, member) #member, [](Attributes & all) -> size_t& { return all.part.member; }
   check(FI_EP_MSG, FIELD(tx, size), 8192);
   check(FI_EP_MSG, FIELD(rx, size), 8191);
   check(FI_EP_MSG, FIELD(tx, iov_limit), 30);
@@ -183,8 +184,9 @@ TEST_F(HintsTest, OnlyMsgSharesAReceiveContextAndNothingScales) {
   EXPECT_EQ(granted(FI_EP_MSG).ep.rx_ctx_cnt, FI_SHARED_CONTEXT);
   EXPECT_FALSE(ask(FI_EP_RDM));
   EXPECT_FALSE(ask(FI_EP_DGRAM));
-  for (const fi_ep_attr& asked : {fi_ep_attr{.rx_ctx_cnt = 2}, fi_ep_attr{.tx_ctx_cnt = FI_SHARED_CONTEXT},
-                                  fi_ep_attr{.auth_key_size = 4}, fi_ep_attr{.protocol = FI_PROTO_RDMA_CM_IB_XRC}}) {
+  for (const fi_ep_attr& asked :
+       {fi_ep_attr{.rx_ctx_cnt = 2}, fi_ep_attr{.tx_ctx_cnt = FI_SHARED_CONTEXT},
+        fi_ep_attr{.auth_key_size = 4}, fi_ep_attr{.protocol = FI_PROTO_RDMA_CM_IB_XRC}}) {
     hints.ep = asked;
     EXPECT_FALSE(ask(FI_EP_MSG));
   }

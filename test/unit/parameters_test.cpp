@@ -46,7 +46,8 @@ TEST(Parameters, ABadNumberNamesTheSettingTheRangeAndTheDefault) {
     const ReadSettings bad = read({{"min_rnr_timer", value}});
     EXPECT_EQ(bad.values.min_rnr_timer, 12U);
     ASSERT_EQ(bad.warnings.size(), 1U) << value;
-    EXPECT_EQ(bad.warnings[0], "min_rnr_timer=" + value + " is not valid: it takes 0 to 31; using the default, 12");
+    EXPECT_EQ(bad.warnings[0],
+              "min_rnr_timer=" + value + " is not valid: it takes 0 to 31; using the default, 12");
   }
   EXPECT_EQ(read({{"tx_size", "0"}, {"fork_copy_limit", "17179869184G"}}).warnings.size(), 2U);
 }

@@ -22,11 +22,14 @@ class SelectionTest : public testing::Test {
     inventory.ports[0].link.link_layer = IBV_LINK_LAYER_INFINIBAND;
     inventory.ports[1].addresses = {{address("[2001:db8::1]"), 64}, {address("192.0.2.1"), 120}};
     inventory.ports[2].addresses = {{address("198.51.100.1"), 120}};
-    for (Port& port : inventory.ports) port.addresses.push_back({infiniband_address(port.gid, 0xffff, 1), 64});
+    for (Port& port : inventory.ports)
+      port.addresses.push_back({infiniband_address(port.gid, 0xffff, 1), 64});
     hints.ep.type = FI_EP_RDM;
   }
 
-  Selection choose(const Ends& ends) const { return select(inventory, {hints, ends, Settings{}, has_native_rdm}); }
+  Selection choose(const Ends& ends) const {
+    return select(inventory, {hints, ends, Settings{}, has_native_rdm});
+  }
 
   // Each entry as "device source > destination", or else the reasons.
   Lines describe(const Ends& ends) const {
@@ -102,7 +105,8 @@ TEST_F(SelectionTest, ADestinationFollowsTheRouteThenTheSubnet) {
   routed.destination = address("192.0.2.200:9");
   EXPECT_EQ(describe({.sockets = {routed}}),
             (Lines{"roce_2 198.51.100.1:0 > 192.0.2.200:9", "roce_1 192.0.2.1:0 > 192.0.2.200:9"}));
-  EXPECT_TRUE(mentions(describe({.sockets = {{.destination = address("203.0.113.5:9")}}}).back(), "no route"));
+  EXPECT_TRUE(
+      mentions(describe({.sockets = {{.destination = address("203.0.113.5:9")}}}).back(), "no route"));
   EXPECT_EQ(ask("::1", "9"), Lines{"roce_1 [2001:db8::1]:0 > [2001:db8::1]:9"});
   EXPECT_EQ(ask("fi_sockaddr_ib://[fe80::9]:0x7fff:0x13f:0x1:5").size(), 1U);
   EXPECT_TRUE(mentions(ask("fi_sockaddr_ib://[fe80::9]:0x8001:0x13f:0x1:5").front(), "no route"));
@@ -147,7 +151,8 @@ TEST_F(SelectionTest, ResultsSurviveLibfabricsCopyingAndPrinting) {
   EXPECT_EQ(copy->fabric_attr->prov_name, nullptr);
   EXPECT_EQ(copy->nic->link_attr->speed, 100'000'000'000U);
   const std::string text = fi_tostr(copy.get(), FI_TYPE_INFO);
-  for (const char* words : {"fi_sockaddr_in://192.0.2.1:0", "driver: forkverbs ", "bus_id: 94", "mtu: 1024"}) {
+  for (const char* words :
+       {"fi_sockaddr_in://192.0.2.1:0", "driver: forkverbs ", "bus_id: 94", "mtu: 1024"}) {
     EXPECT_TRUE(mentions(text, words));
   }
 }
@@ -158,10 +163,10 @@ TEST(AddressForms, TextRoundTripsAndMalformedTextIsRejected) {
     EXPECT_STREQ(address(text).text().data(), text);
   }
   EXPECT_EQ(address("fi_sockaddr://192.0.2.1:7?qos=3"), address("192.0.2.1:7"));
-  for (const char* text : {"", "://", "fi_sockaddr_in:", "fi_sockaddr_in://192.0.2.1:65536",
-                           "fi_sockaddr_in://192.0.2.1:7x", "fi_sockaddr_in6://[::1", "fi_sockaddr_in6://[::1]7",
-                           "fi_sockaddr_in6://[fe80::1%no-such-link]:7", "fi_sockaddr_ib://[fe80::1]:1",
-                           "fi_addr_ib_ud://fe80::1:2/3", "fi_addr_efa://[::1]:1:1"}) {
+  for (const char* text :
+       {"", "://", "fi_sockaddr_in:", "fi_sockaddr_in://192.0.2.1:65536", "fi_sockaddr_in://192.0.2.1:7x",
+        "fi_sockaddr_in6://[::1", "fi_sockaddr_in6://[::1]7", "fi_sockaddr_in6://[fe80::1%no-such-link]:7",
+        "fi_sockaddr_ib://[fe80::1]:1", "fi_addr_ib_ud://fe80::1:2/3", "fi_addr_efa://[::1]:1:1"}) {
     EXPECT_FALSE(parse_socket_address(text) || parse_ud_address(text)) << text;
   }
 }

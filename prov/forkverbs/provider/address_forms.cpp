@@ -81,7 +81,8 @@ std::optional<SocketAddress> parse_infiniband(std::string_view text) {
   const auto pkey = parse_number<uint16_t>(take_field(text, ':'));
   const auto port_space = parse_number<uint16_t>(take_field(text, ':'));
   const auto scope = parse_number<uint64_t>(take_field(text, ':'));
-  if (!host || !parse_host(AF_INET6, *host, gid.data()) || !pkey || !port_space || !scope) return std::nullopt;
+  if (!host || !parse_host(AF_INET6, *host, gid.data()) || !pkey || !port_space || !scope)
+    return std::nullopt;
   const uint16_t space = *port_space != 0 ? *port_space : uint16_t{RDMA_PS_IB};
   return with_parsed_port(address_from(make_sockaddr_ib(gid, htons(*pkey), space, *scope)), text);
 }
@@ -172,7 +173,8 @@ std::optional<UdAddress> parse_ud_address(std::string_view text) {
   const auto lid = parse_number<uint16_t>(take_field(text, '/'), 16);
   const auto pkey = parse_number<uint16_t>(take_field(text, '/'), 16);
   const auto level = parse_number<uint8_t>(text, 16);
-  if (!parse_host(AF_INET6, gid_and_qp.substr(0, colon), gid.data()) || !qp_number || !lid || !pkey || !level) {
+  if (!parse_host(AF_INET6, gid_and_qp.substr(0, colon), gid.data()) || !qp_number || !lid || !pkey ||
+      !level) {
     return std::nullopt;
   }
   return UdAddress{.gid = gid, .qp_number = *qp_number, .lid = *lid, .pkey = *pkey, .service_level = *level};

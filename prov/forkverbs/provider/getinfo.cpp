@@ -43,7 +43,8 @@ core::Info make_info(const Entry& entry, const Hints& hints) {
   return info;
 }
 
-tl::unexpected<int> refuse(const std::vector<std::string>& reasons, const Hints& hints, const Role& role) noexcept {
+tl::unexpected<int> refuse(const std::vector<std::string>& reasons, const Hints& hints,
+                           const Role& role) noexcept {
   const fi_log_level level = role.is_wanted || hints.fabric.prov_name != nullptr ? FI_LOG_WARN : FI_LOG_INFO;
   for (const std::string& reason : reasons) {
     write_log(level, FI_LOG_CORE, "fi_getinfo", __LINE__, "no match: %s", reason.c_str());

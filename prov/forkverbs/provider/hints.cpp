@@ -22,7 +22,8 @@ constexpr uint64_t only_on_request = FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT;
 constexpr uint64_t free_of_charge = FI_MULTI_RECV | domain_caps;
 
 constexpr uint64_t tx_caps = kinds | FI_SEND | FI_READ | FI_WRITE;
-constexpr uint64_t rx_caps = kinds | FI_RECV | remote_access | FI_DIRECTED_RECV | FI_MULTI_RECV | only_on_request;
+constexpr uint64_t rx_caps =
+    kinds | FI_RECV | remote_access | FI_DIRECTED_RECV | FI_MULTI_RECV | only_on_request;
 
 constexpr int legacy_mr_modes = abi::mr_basic | abi::mr_scalable;
 
@@ -35,6 +36,15 @@ uint64_t with_directions(uint64_t caps) noexcept {
   if (has(caps, message_kinds) && !has(caps, message_directions)) caps |= message_directions;
   if (has(caps, memory_kinds) && !has(caps, memory_directions)) caps |= memory_directions;
   return caps;
+}
+
+// A context has what its hints leave unsaid from the endpoint.
+uint64_t context_caps(uint64_t asked, uint64_t endpoint) noexcept {
+  if (!has(asked, kinds)) return asked | endpoint;
+  for (const uint64_t directions : {message_directions, memory_directions}) {
+    if (!has(asked, directions)) asked |= endpoint & directions;
+  }
+  return with_directions(asked);
 }
 
 // An application may put any number in an enumeration.
@@ -103,7 +113,8 @@ class Narrowing {
   }
 
   bool uses_legacy_mr_modes() const noexcept {
-    return FI_VERSION_LT(hints_.api_version, FI_VERSION(1, 5)) || (hints_.domain.mr_mode & legacy_mr_modes) != 0;
+    return FI_VERSION_LT(hints_.api_version, FI_VERSION(1, 5)) ||
+           (hints_.domain.mr_mode & legacy_mr_modes) != 0;
   }
 
   // What a caller gets who names no kind of transfer: all that it could use.
@@ -124,9 +135,9 @@ class Narrowing {
     // The protocol of ofi_rxm uses directions that its hints leave out.
     if (hints_.is_from_utility_provider()) wanted &= ~(message_directions | memory_directions);
     wanted = with_directions(wanted);
-    const uint64_t tx = (has(hints_.tx.caps, kinds) ? with_directions(hints_.tx.caps) : wanted) & tx_caps;
-    uint64_t rx = (has(hints_.rx.caps, kinds) ? with_directions(hints_.rx.caps) : wanted) & rx_caps;
-    rx |= (hints_.rx.caps & rx_caps) | (wanted & only_on_request) | (free_of_charge & rx_caps);
+    const uint64_t tx = context_caps(hints_.tx.caps, wanted) & tx_caps;
+    const uint64_t rx =
+        (context_caps(hints_.rx.caps, wanted) | (wanted & only_on_request) | free_of_charge) & rx_caps;
 
     result_.caps = (wanted | tx | rx | free_of_charge) & offered;
     result_.tx.caps = tx & offered;

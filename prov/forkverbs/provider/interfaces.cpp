@@ -78,7 +78,8 @@ std::vector<LocalAddress> addresses_of_port(std::span<const Interface> interface
     for (const LocalAddress& local : interface.addresses) {
       const Gid wanted = is_roce ? host_bits(local.address) : interface.hardware;
       const auto matches = [&](const ibv_gid_entry& entry) {
-        const bool on_other_link = is_roce && entry.ndev_ifindex != 0 && entry.ndev_ifindex != interface.index;
+        const bool on_other_link =
+            is_roce && entry.ndev_ifindex != 0 && entry.ndev_ifindex != interface.index;
         return to_gid(entry.gid) == wanted && !on_other_link;
       };
       if (wanted != Gid{} && std::any_of(gids.begin(), gids.end(), matches)) found.push_back(local);

@@ -111,7 +111,8 @@ constinit fi_ops nic_ops{
 
 // A port reports its lane rate and its width as one bit each.
 size_t bits_per_second(const ibv_port_attr& link) noexcept {
-  constexpr std::array<size_t, 9> lane_megabits{2500, 5000, 10'000, 10'000, 14'000, 25'000, 50'000, 100'000, 0};
+  constexpr std::array<size_t, 9> lane_megabits{2500,   5000,   10'000,  10'000, 14'000,
+                                                25'000, 50'000, 100'000, 0};
   constexpr std::array<size_t, 9> lanes{1, 4, 8, 12, 2};
   return lane_megabits[static_cast<size_t>(std::countr_zero(link.active_speed))] * 1'000'000 *
          lanes[static_cast<size_t>(std::countr_zero(link.active_width))];

@@ -45,7 +45,8 @@ Offer common_offer(const Port& port, fi_ep_type type) noexcept {
 }
 
 // MSG and DGRAM endpoints are one queue pair each, so the device's limits are theirs.
-Offer queue_pair_offer(const Port& port, fi_ep_type type, size_t max_inline, const Settings& chosen) noexcept {
+Offer queue_pair_offer(const Port& port, fi_ep_type type, size_t max_inline,
+                       const Settings& chosen) noexcept {
   Offer offer = common_offer(port, type);
   offer.max_tx_size = offer.max_rx_size = count(port.device.max_qp_wr);
   offer.max_tx_iov = offer.max_rx_iov = count(port.device.max_sge);
@@ -110,8 +111,9 @@ Answer<Offer> dgram_offer(const Port& port, const Settings& chosen) {
 
 Answer<Offer> rdm_offer(const Port& port) {
   if (port.is_iwarp || port.device.max_srq <= 0) {
-    return FV_REFUSE("native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
-                     port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
+    return FV_REFUSE(
+        "native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
+        port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
   }
   constexpr size_t default_queue_size = 2048;
   Offer offer = common_offer(port, FI_EP_RDM);

@@ -31,8 +31,10 @@ constexpr std::array numbers{
            "Bytes of registered memory that a fork copies for the child, where the kernel does not"},
     Number{"gid_idx", &Settings::gid_index, 0, 255, "Index of the GID that DGRAM endpoints use"},
     Number{"tx_size", &Settings::tx_size, 1, 1 << 20, "Default send queue depth of MSG and DGRAM endpoints"},
-    Number{"rx_size", &Settings::rx_size, 1, 1 << 20, "Default receive queue depth of MSG and DGRAM endpoints"},
-    Number{"tx_iov_limit", &Settings::tx_iov_limit, 1, 255, "Default buffers per send on MSG and DGRAM endpoints"},
+    Number{"rx_size", &Settings::rx_size, 1, 1 << 20,
+           "Default receive queue depth of MSG and DGRAM endpoints"},
+    Number{"tx_iov_limit", &Settings::tx_iov_limit, 1, 255,
+           "Default buffers per send on MSG and DGRAM endpoints"},
     Number{"rx_iov_limit", &Settings::rx_iov_limit, 1, 255,
            "Default buffers per receive on MSG and DGRAM endpoints"},
     Number{"inline_size", &Settings::inline_size, 0, 4096,
@@ -98,7 +100,8 @@ class Reader {
     if (!is_set(variable)) return;
     auto& field = read_.values.*name.field;
     const std::string_view value = variable.value;
-    if (value.size() >= field.size()) return warn(variable, formatted("%zu characters", field.size() - 1), "all");
+    if (value.size() >= field.size())
+      return warn(variable, formatted("%zu characters", field.size() - 1), "all");
     value.copy(field.data(), value.size());
   }
 
@@ -118,7 +121,8 @@ class Reader {
     Settings& values = read_.values;
     if (values.cache_max_size == 0) values.cache_max_size = defaults.cache_max_size;
     const char* monitor = std::getenv("FI_MR_CACHE_MONITOR");
-    values.cache_enabled = values.cache_max_count != 0 && (monitor == nullptr || !equal_in_any_case(monitor, "disabled"));
+    values.cache_enabled =
+        values.cache_max_count != 0 && (monitor == nullptr || !equal_in_any_case(monitor, "disabled"));
   }
 
  private:
@@ -128,7 +132,8 @@ class Reader {
 
   void warn(const Variable& variable, const std::string& range, const std::string& fallback) {
     read_.warnings.push_back(formatted("%s=%.80s is not valid: it takes %s; using the default, %s",
-                                       variable.name.c_str(), variable.value, range.c_str(), fallback.c_str()));
+                                       variable.name.c_str(), variable.value, range.c_str(),
+                                       fallback.c_str()));
   }
 
   ReadSettings read_;
@@ -172,7 +177,8 @@ void load_settings(fi_provider& provider) {
   declare_settings(provider);
   const ReadSettings read = read_settings([&](const char* name) {
     char* value = nullptr;
-    if (fi_param_get_str(&provider, name, &value) == 0) return Variable{variable_name(provider.name, name), value};
+    if (fi_param_get_str(&provider, name, &value) == 0)
+      return Variable{variable_name(provider.name, name), value};
     // The alias answers to our own name too, so that one environment serves both.
     const std::string own_name = variable_name("forkverbs", name);
     return Variable{own_name, std::getenv(own_name.c_str())};

@@ -35,8 +35,8 @@ class NoCancellation {
   int previous_ = PTHREAD_CANCEL_ENABLE;
 };
 
-int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
-                  fi_info** result) noexcept {
+int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags,
+                  const fi_info* hints, fi_info** result) noexcept {
   const NoCancellation guard;
   auto list = core::catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
   *result = list ? list->release() : nullptr;
@@ -74,7 +74,8 @@ void layer_only_on_request() noexcept {
 }  // namespace
 
 bool asks_for(std::string_view filter, std::string_view name) noexcept {
-  return any_item(filter, [=](std::string_view item) { return equal_in_any_case(take_field(item, ';'), name); });
+  return any_item(filter,
+                  [=](std::string_view item) { return equal_in_any_case(take_field(item, ';'), name); });
 }
 
 bool asks_for_layering(std::string_view filter, std::string_view name) noexcept {

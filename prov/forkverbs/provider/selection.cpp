@@ -25,7 +25,8 @@ bool zones_agree(const SocketAddress& asked, const SocketAddress& local) noexcep
 }
 
 bool is_same_host(const SocketAddress& asked, const SocketAddress& local) noexcept {
-  return asked.family() == local.family() && host_bits(asked) == host_bits(local) && zones_agree(asked, local);
+  return asked.family() == local.family() && host_bits(asked) == host_bits(local) &&
+         zones_agree(asked, local);
 }
 
 bool is_neighbour(const SocketAddress& peer, const LocalAddress& local) noexcept {
@@ -62,8 +63,9 @@ bool is_worth_listing(const Entry& model, const SocketAddress& local, uint32_t f
 
 Entry placed(Entry entry, const SocketEnds& ends, const SocketAddress& local, const Hints& hints) noexcept {
   // Only a passive endpoint can use a wildcard: an RDM endpoint's address is its identity.
-  const bool listens_everywhere = !ends.source.empty() && ends.source.is_wildcard() && ends.destination.empty() &&
-                                  entry.attributes.ep.type == FI_EP_MSG && !hints.is_from_utility_provider();
+  const bool listens_everywhere = !ends.source.empty() && ends.source.is_wildcard() &&
+                                  ends.destination.empty() && entry.attributes.ep.type == FI_EP_MSG &&
+                                  !hints.is_from_utility_provider();
   entry.source = listens_everywhere || !means_this_host(ends.source) ? with_scope_of(ends.source, local)
                                                                      : local.with_port(ends.source.port());
   if (!ends.destination.empty()) {
@@ -164,11 +166,12 @@ void add_type(Selection& selection, const Inventory& inventory, fi_ep_type type,
     if (const Entries entries = entries_for(port, type, request)) {
       found.insert(found.end(), entries->begin(), entries->end());
     } else {
-      selection.reasons.push_back(
-          formatted("%s on %s: %s", type_name(type), domain_name(port, type).c_str(), entries.error().c_str()));
+      selection.reasons.push_back(formatted("%s on %s: %s", type_name(type), domain_name(port, type).c_str(),
+                                            entries.error().c_str()));
     }
   }
-  std::stable_sort(found.begin(), found.end(), [](const Entry& a, const Entry& b) { return a.rank < b.rank; });
+  std::stable_sort(found.begin(), found.end(),
+                   [](const Entry& a, const Entry& b) { return a.rank < b.rank; });
   selection.entries.insert(selection.entries.end(), found.begin(), found.end());
 }
 
@@ -180,7 +183,8 @@ Selection select(const Inventory& inventory, const Request& request) {
     add_type(selection, inventory, request.hints.ep.type, request);
     return selection;
   }
-  for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM}) add_type(selection, inventory, type, request);
+  for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM})
+    add_type(selection, inventory, type, request);
   return selection;
 }
 

@@ -51,8 +51,8 @@ size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_
 Result<InlineLimits> probe_inline(const verbs::Device& device) noexcept {
   verbs::Pd pd;
   verbs::Cq cq;
-  FV_TRY_ASSIGN(pd, verbs::Pd::make("allocate a protection domain",
-                                    [&] { return ibv_alloc_pd(device.context()); }));
+  FV_TRY_ASSIGN(
+      pd, verbs::Pd::make("allocate a protection domain", [&] { return ibv_alloc_pd(device.context()); }));
   FV_TRY_ASSIGN(cq, verbs::Cq::make("create a completion queue",
                                     [&] { return ibv_create_cq(device.context(), 1, nullptr, nullptr, 0); }));
   return InlineLimits{probe_inline(device, pd.get(), cq.get(), IBV_QPT_RC),
@@ -61,11 +61,13 @@ Result<InlineLimits> probe_inline(const verbs::Device& device) noexcept {
 
 std::optional<fi_pci_attr> find_pci_address(const ibv_device& device) {
   std::array<char, PATH_MAX> path{};
-  if (realpath(formatted("%s/device", device.ibdev_path).c_str(), path.data()) == nullptr) return std::nullopt;
+  if (realpath(formatted("%s/device", device.ibdev_path).c_str(), path.data()) == nullptr)
+    return std::nullopt;
   fi_pci_attr pci{};
   // NOLINTNEXTLINE(cert-err34-c): the kernel writes this name, in fields of fixed width
-  const int fields = std::sscanf(std::strrchr(path.data(), '/'), "/%4" SCNx16 ":%2" SCNx8 ":%2" SCNx8 ".%1" SCNx8,
-                                 &pci.domain_id, &pci.bus_id, &pci.device_id, &pci.function_id);
+  const int fields =
+      std::sscanf(std::strrchr(path.data(), '/'), "/%4" SCNx16 ":%2" SCNx8 ":%2" SCNx8 ".%1" SCNx8,
+                  &pci.domain_id, &pci.bus_id, &pci.device_id, &pci.function_id);
   return fields == 4 ? std::optional{pci} : std::nullopt;
 }
 
@@ -106,7 +108,8 @@ void add_infiniband_addresses(Port& port, const verbs::Device& device, std::span
     for (const ibv_gid_entry& entry : gids) {
       const SocketAddress address = infiniband_address(to_gid(entry.gid), pkey, port.number);
       const auto is_same = [&](const LocalAddress& known) { return known.address == address; };
-      if (zone_of(address) != 0 && entry.gid.global.subnet_prefix != 0 && entry.gid.global.interface_id != 0 &&
+      if (zone_of(address) != 0 && entry.gid.global.subnet_prefix != 0 &&
+          entry.gid.global.interface_id != 0 &&
           std::none_of(port.addresses.begin(), port.addresses.end(), is_same)) {
         port.addresses.push_back({address, subnet_prefix_length});
       }
@@ -150,7 +153,8 @@ class Surveyor {
     for (const Interface& interface : *all) names.push_back(interface.name);
     names = filter_names(names, settings.interface.data());
     for (Interface& interface : *all) {
-      if (std::count(names.begin(), names.end(), interface.name) != 0) interfaces_.push_back(std::move(interface));
+      if (std::count(names.begin(), names.end(), interface.name) != 0)
+        interfaces_.push_back(std::move(interface));
     }
     if (interfaces_.empty() && filters_interfaces()) {
       omit(formatted("no interface that is up matches the IFACE setting, \"%s\"", settings.interface.data()));
@@ -223,7 +227,8 @@ class Surveyor {
 std::shared_ptr<const Inventory> survey(bool afresh) {
   const process::ControlSection section;
   Memory& memory = remembered.get();
-  if (afresh || !memory.inventory || coarse_now() - memory.taken_at >= survey_lifetime) Surveyor{memory}.run();
+  if (afresh || !memory.inventory || coarse_now() - memory.taken_at >= survey_lifetime)
+    Surveyor{memory}.run();
   return memory.inventory;
 }
 
