@@ -6,12 +6,14 @@
 . "$(dirname "${BASH_SOURCE[0]}")/case.sh"
 
 readonly ranks=4
+# What the libraries print when asked to name their provider.
+readonly chatter='(mtl_ofi_component|common_ofi)\.c:|^(MPID?I?R?[_:/]|sizeof|====|provider: |[a-z_]+: -?[0-9]+$)'
 
 # checked_job PATTERN LAUNCHER...: passes if the job does, and its output matches PATTERN.
 checked_job() {
   local log
   log=$(mktemp)
-  "${@:2}" 2>&1 | tee "$log" | sed -u '/mtl_ofi_component.c/d' || fail "the job failed"
+  "${@:2}" 2>&1 | tee "$log" | sed -u -E "/$chatter/d" || fail "the job failed"
   grep -q "^all $ranks ranks passed" "$log" || fail "the job did not reach its end"
   grep -q -- "$1" "$log" || fail "the job did not report the intended provider ($1)"
 }
