@@ -1,28 +1,146 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/fork_policy.hpp"
 
+#include <memory>
+
+#include "base/log.hpp"
 #include "base/settings.hpp"
+#include "base/statistics.hpp"
+#include "memory/cache.hpp"
+#include "memory/child_view.hpp"
+#include "memory/unmap_monitor.hpp"
 #include "verbs/copy_on_fork.hpp"
 
 namespace forkverbs::memory {
 namespace {
-constinit bool kernel_copies = false;
+
+enum class Answer { unasked, no, yes };
+
+// A child inherits all of this, as it does its parent's kernel and libibverbs.
+constinit bool kernel_reports_copying = false;
+constinit bool advising = false;
+constinit KernelCopies relied_on = KernelCopies::nothing;
+constinit std::atomic<Answer> foreign_tracking{Answer::unasked};
+constinit process::Epoch foreign_tracking_found_in = 0;
+constinit std::atomic<bool> has_met_huge_pages{false};
+constinit ChildView child_view;
+
+bool withholds_pages() noexcept {
+  return advising || foreign_tracking == Answer::yes;
+}
+
+// The application may look at errno after fork() whether or not we had work to do.
+template <void (*step)() noexcept>
+void keeping_errno() noexcept {
+  const int saved_errno = errno;
+  step();
+  errno = saved_errno;
+}
+
+void prepare_fork() noexcept {
+  // The memory behind an idle entry may have been freed and put to any use. Without advice, an entry
+  // would go stale.
+  if (withholds_pages() || !kernel_reports_copying) Cache::flush_all();
+  if (!withholds_pages()) return;
+  UnmapMonitor::sweep_if_running();
+  fork_tracker().retry_stuck();
+  child_view.prepare(fork_tracker(), relied_on, settings.fork_copy_limit);
+  statistics.fork_copied_bytes = child_view.copied_bytes();
+}
+
+void finish_in_parent() noexcept {
+  child_view.finish_in_parent();
+}
+
+void finish_in_child() noexcept {
+  child_view.finish_in_child();
+}
+
+// The mark has no count, so taking it off could expose another library's buffer on the same page.
+// But libibverbs knows nothing of huge pages, and in a child its counts never come down to zero.
+bool libibverbs_should_unmark(const ForkGuard& guard) noexcept {
+  return relied_on == KernelCopies::nothing && foreign_tracking == Answer::yes && !guard.was_widened() &&
+         process::is_current(foreign_tracking_found_in);
+}
+
+bool heap_has_huge_pages() noexcept {
+  const std::unique_ptr<char> sample{new (std::nothrow) char{}};
+  const auto bytes = Range::of(sample.get(), 1);
+  // Advice finds a huge page without reading procfs, unless that page has it already.
+  return bytes && guard_from_fork(*bytes) && has_met_huge_pages &&
+         round_to_own_pages(*bytes).size() > base_page_size();
+}
+
 }  // namespace
 
 void start() noexcept {
-  kernel_copies = verbs::probe_copy_on_fork();
+  kernel_reports_copying = verbs::probe_copy_on_fork();
+  const ForkMode mode = settings.fork_mode;
+  advising = mode == ForkMode::madvise || (mode == ForkMode::automatic && !kernel_reports_copying);
+  if (kernel_reports_copying && !advising) {
+    relied_on = KernelCopies::everything;
+  } else {
+    relied_on = verbs::kernel_copies_ordinary_pages() ? KernelCopies::ordinary_pages : KernelCopies::nothing;
+  }
+  if (!advising && !kernel_reports_copying) {
+    FV_WARN(FI_LOG_CORE,
+            "this kernel does not copy pinned pages at a fork, and FI_FORKVERBS_FORK_MODE is none: "
+            "a fork can corrupt registered memory; use auto");
+  }
+  FV_INFO(FI_LOG_CORE, "the kernel %s copy-on-fork; registered memory %s MADV_DONTFORK",
+          kernel_reports_copying ? "reports" : "does not report", advising ? "gets" : "does not get");
+  process::set_fork_hooks(
+      {keeping_errno<prepare_fork>, keeping_errno<finish_in_parent>, keeping_errno<finish_in_child>});
 }
 
 bool kernel_copies_on_fork() noexcept {
-  return kernel_copies;
+  return kernel_reports_copying;
 }
 
 bool is_advising() noexcept {
-  return false;
+  return advising;
 }
 
 bool foreign_tracking_active() noexcept {
-  return false;
+  if (foreign_tracking == Answer::unasked) [[unlikely]] {
+    const process::RdmaCoreSection section;
+    if (foreign_tracking == Answer::unasked) {
+      foreign_tracking_found_in = process::current_epoch();
+      foreign_tracking = verbs::probe_fork_tracking() ? Answer::yes : Answer::no;
+      if (foreign_tracking == Answer::yes) {
+        FV_INFO(FI_LOG_MR, "libibverbs' fork tracking is on; RDMAV_FORK_SAFE is not needed, and costs time");
+      }
+    }
+  }
+  return foreign_tracking == Answer::yes;
+}
+
+Result<ForkGuard> guard_from_fork(Range bytes) noexcept {
+  if (!foreign_tracking_active() && !advising) return ForkGuard{};
+  // A wild length would put advice on unrelated mappings, and on device mappings it cannot be undone.
+  constexpr size_t harmless_length = size_t{64} << 10;
+  if (bytes.size() > harmless_length && !is_fully_mapped(bytes.rounded_out(base_page_size()))) {
+    return fail(FI_EFAULT);
+  }
+  auto guard = fork_tracker().acquire(bytes);
+  if (guard && guard->was_widened()) has_met_huge_pages = true;
+  if (guard && libibverbs_should_unmark(*guard)) guard->leave_marked();
+  return guard;
+}
+
+void protect_driver_memory(const char* device_name) noexcept {
+  if (!advising || relied_on != KernelCopies::nothing) return;
+  const process::RdmaCoreSection section;
+  if (ibv_fork_init() == 0) return;
+  FV_WARN(FI_LOG_DOMAIN,
+          "a fork may move the queues of %s, whose driver allocates them itself: "
+          "set RDMAV_FORK_SAFE=1, or use Linux 5.13 or later",
+          device_name);
+}
+
+bool may_start_thread() noexcept {
+  if (relied_on == KernelCopies::everything || (!foreign_tracking_active() && !advising)) return true;
+  return relied_on == KernelCopies::ordinary_pages && !heap_has_huge_pages();
 }
 
 }  // namespace forkverbs::memory

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include "memory/fork_guard.hpp"
+
 namespace forkverbs::memory {
 
 // Chooses how registered memory is carried across a fork. Call it once the settings are read.
@@ -10,10 +12,20 @@ void start() noexcept;
 // What the kernel says of itself, whatever the fork mode.
 bool kernel_copies_on_fork() noexcept;
 
-// Whether we keep registered pages out of a fork with MADV_DONTFORK, and copy them for the child.
+// Whether the fork mode has us withhold registered pages from a fork, and carry them to the child.
 bool is_advising() noexcept;
 
-// Whether libibverbs' own tracking is on, so that it advises whatever we register.
+// Whether libibverbs' own tracking is on, so that it advises whatever we register. We then advise too.
+// As after any registration, it is then too late for ibv_fork_init, so the answer is final.
 bool foreign_tracking_active() noexcept;
+
+// Protects memory that is about to be registered. The guard is empty where the kernel needs none.
+Result<ForkGuard> guard_from_fork(Range bytes) noexcept;
+
+// For a driver that keeps its queues in memory that we cannot see.
+void protect_driver_memory(const char* device_name) noexcept;
+
+// In the child of a threaded process, glibc touches the heap before we could fill a hole in it.
+bool may_start_thread() noexcept;
 
 }  // namespace forkverbs::memory

@@ -1,35 +1,35 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstddef>
-#include <memory>
-
-#include "base/result.hpp"
+#include "memory/range.hpp"
+#include "process/per_process.hpp"
 
 namespace forkverbs::memory {
 
+// A zeroed mapping of the provider's own, which a fork neither copies nor moves on any kernel.
 class OwnPages {
  public:
-  static Result<OwnPages> map(size_t bytes) noexcept {
-    void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) return fail_errno();
-    madvise(start, bytes, MADV_WIPEONFORK);
-    OwnPages pages;
-    pages.pages_ = {static_cast<std::byte*>(start), Unmap{bytes}};
-    return pages;
-  }
+  static Result<OwnPages> map(size_t bytes) noexcept;
 
-  std::byte* data() const noexcept { return pages_.get(); }
-  size_t size() const noexcept { return pages_ ? pages_.get_deleter().bytes : 0; }
+  OwnPages() = default;
+  OwnPages(OwnPages&& other) noexcept { *this = std::move(other); }
+  OwnPages& operator=(OwnPages&& other) noexcept;
+  ~OwnPages() { unmap(); }
+
+  std::byte* data() const noexcept { return data_; }
+  size_t size() const noexcept { return size_; }
+
+  // Takes off the MADV_DONTFORK that libibverbs applied, which would leave a child a hole for zeroes.
+  void undo_foreign_advice() const noexcept;
 
  private:
-  struct Unmap {
-    size_t bytes;
-    void operator()(std::byte* start) const noexcept { munmap(start, bytes); }
-  };
-  std::unique_ptr<std::byte, Unmap> pages_;
+  void unmap() noexcept;
+
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+  // Before Linux 4.14 a child gets a hole instead, and may since have put something else there.
+  bool child_gets_zeroes_ = true;
+  process::Origin origin_;
 };
 
 }  // namespace forkverbs::memory

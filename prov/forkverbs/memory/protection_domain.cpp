@@ -1,20 +1,67 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/protection_domain.hpp"
 
+#include "memory/fork_policy.hpp"
+
 namespace forkverbs::memory {
+namespace {
+
+void* allocate_for_driver(ibv_pd* /*parent*/, void* memory, size_t size, size_t alignment,
+                          uint64_t /*resource_type*/) noexcept {
+  return static_cast<QueueMemory*>(memory)->allocate(size, alignment);
+}
+
+void release_for_driver(ibv_pd* /*parent*/, void* memory, void* address,
+                        uint64_t /*resource_type*/) noexcept {
+  static_cast<QueueMemory*>(memory)->release(address);
+}
+
+}  // namespace
 
 Result<std::unique_ptr<ProtectionDomain>> ProtectionDomain::create(verbs::Device& device) noexcept {
   std::unique_ptr<ProtectionDomain> domain{new (std::nothrow) ProtectionDomain};
   if (!domain) return fail(FI_ENOMEM);
   FV_TRY_ASSIGN(domain->pd_, verbs::Pd::make("allocate a protection domain",
                                              [&] { return ibv_alloc_pd(device.context()); }));
+  if (is_advising()) FV_TRY(domain->add_parent(device));
   return domain;
+}
+
+Status ProtectionDomain::add_parent(const verbs::Device& device) noexcept {
+  ibv_parent_domain_init_attr attributes{};
+  attributes.pd = pd_.get();
+  attributes.comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+  attributes.alloc = allocate_for_driver;
+  attributes.free = release_for_driver;
+  attributes.pd_context = &queue_memory_;
+
+  const process::RdmaCoreSection section;
+  errno = 0;
+  if (ibv_pd* parent = ibv_alloc_parent_domain(device.context(), &attributes)) {
+    parent_ = verbs::Pd{parent};
+  } else if (errno == ENOMEM) {
+    return verbs::report_failure("allocate a parent domain", ENOMEM);
+  } else {
+    protect_driver_memory(device.name().c_str());
+  }
+  return {};
 }
 
 Result<verbs::Cq> ProtectionDomain::create_cq(int entries, void* context, ibv_comp_channel* channel,
                                               int vector) noexcept {
-  return verbs::Cq::make("create a completion queue",
-                         [&] { return ibv_create_cq(pd_->context, entries, context, channel, vector); });
+  return verbs::Cq::make("create a completion queue", [&]() -> ibv_cq* {
+    if (!parent_) return ibv_create_cq(pd_->context, entries, context, channel, vector);
+    // Only the extended call takes a parent domain.
+    ibv_cq_init_attr_ex attributes{};
+    attributes.cqe = static_cast<uint32_t>(entries);
+    attributes.cq_context = context;
+    attributes.channel = channel;
+    attributes.comp_vector = static_cast<uint32_t>(vector);
+    attributes.wc_flags = IBV_WC_STANDARD_FLAGS;
+    attributes.comp_mask = IBV_CQ_INIT_ATTR_MASK_PD;
+    attributes.parent_domain = parent_.get();
+    return ibv_cq_ex_to_cq(ibv_create_cq_ex(pd_->context, &attributes));
+  });
 }
 
 }  // namespace forkverbs::memory

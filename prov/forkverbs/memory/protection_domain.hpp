@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "memory/queue_memory.hpp"
 #include "verbs/device.hpp"
 
 namespace forkverbs::memory {
@@ -21,6 +22,10 @@ class ProtectionDomain {
   Result<verbs::Cq> create_cq(int entries, void* context, ibv_comp_channel* channel, int vector) noexcept;
 
  private:
+  Status add_parent(const verbs::Device& device) noexcept;
+
+  // The driver calls it only to create or destroy a queue, and so in an RdmaCoreSection.
+  QueueMemory queue_memory_;
   verbs::Pd pd_;
   verbs::Pd parent_;
 };

@@ -1,20 +1,113 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/registration.hpp"
 
+#include <sys/resource.h>
+
+#include <cinttypes>
+
+#include "base/statistics.hpp"
+#include "memory/address_space.hpp"
+#include "memory/fork_policy.hpp"
+
 namespace forkverbs::memory {
+namespace {
+
+bool is_out_of_mappings() noexcept {
+  // A failed registration has given back the few that it took.
+  constexpr size_t margin = 8;
+  return count_mappings() + margin >= max_map_count();
+}
+
+void explain_shortage(size_t length) noexcept {
+  constexpr uint64_t kibibyte = 1024;
+  const uint64_t pinned = statistics.pinned_bytes / kibibyte;
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  if (is_out_of_mappings()) {
+    FV_WARN(FI_LOG_MR,
+            "cannot register %zu bytes: the process has all the %zu mappings that it may; "
+            "raise vm.max_map_count, or keep fewer registrations",
+            length, max_map_count());
+  } else if (limit.rlim_cur == RLIM_INFINITY) {
+    FV_WARN(FI_LOG_MR,
+            "cannot register %zu bytes beside the %" PRIu64
+            " KiB that are pinned: ulimit -l is unlimited, so "
+            "the host or the device has run out; free memory, or keep fewer registrations",
+            length, pinned);
+  } else {
+    FV_WARN(FI_LOG_MR,
+            "cannot register %zu bytes beside the %" PRIu64
+            " KiB that are pinned: "
+            "raise the locked-memory limit (ulimit -l) from %" PRIu64 " KiB",
+            length, pinned, uint64_t{limit.rlim_cur} / kibibyte);
+  }
+}
+
+}  // namespace
 
 Result<Registration> Registration::create(ProtectionDomain& domain, void* start, size_t length,
                                           int access) noexcept {
-  const process::RdmaCoreSection section;
-  ibv_mr* mr = ibv_reg_mr(domain.get(), start, length, access);
-  if (mr == nullptr) return fail_errno();
+  Range bytes;
+  FV_TRY_ASSIGN(bytes, Range::of(start, length));
   Registration registration;
-  registration.mr_ = verbs::Mr{mr};
+  FV_TRY_ASSIGN(registration.guard_, guard_from_fork(bytes));
+  FV_TRY(registration.pin(domain, bytes, access));
   return registration;
 }
 
+Result<Registration> Registration::create(ProtectionDomain& domain, const OwnPages& pages,
+                                          int access) noexcept {
+  Range bytes;
+  FV_TRY_ASSIGN(bytes, Range::of(pages.data(), pages.size()));
+  const process::RdmaCoreSection section;
+  const bool advised_by_libibverbs = foreign_tracking_active();
+  Registration registration;
+  FV_TRY(registration.pin(domain, bytes, access));
+  if (advised_by_libibverbs) pages.undo_foreign_advice();
+  return registration;
+}
+
+Registration& Registration::operator=(Registration&& other) noexcept {
+  reset();
+  guard_ = std::move(other.guard_);
+  mr_ = std::move(other.mr_);
+  pinned_bytes_ = other.pinned_bytes_;
+  origin_ = other.origin_;
+  return *this;
+}
+
+void Registration::reset() noexcept {
+  if (mr_ && !origin_.is_inherited()) statistics.pinned_bytes -= pinned_bytes_;
+  // The pages need their guard for as long as the NIC can reach them.
+  mr_.reset();
+  guard_.reset();
+}
+
+Status Registration::pin(ProtectionDomain& domain, Range bytes, int access) noexcept {
+  const process::RdmaCoreSection section;
+  errno = 0;
+  ibv_mr* mr = ibv_reg_mr(domain.get(), bytes.data(), bytes.size(), static_cast<unsigned>(access));
+  // EPERM is the kernel's word for a locked-memory limit of zero.
+  if (mr == nullptr) return fail(errno == 0 || errno == EPERM ? ENOMEM : errno);
+  mr_ = verbs::Mr{mr};
+  pinned_bytes_ = bytes.rounded_out(base_page_size()).size();
+  statistics.pinned_bytes += pinned_bytes_;
+  return {};
+}
+
 void explain_failure(int error, size_t length) noexcept {
-  FV_WARN(FI_LOG_MR, "cannot register %zu bytes: %s; see ulimit -l", length, error_text(error));
+  switch (std::abs(error)) {
+    case ENOMEM: explain_shortage(length); break;
+    case EFAULT:
+      FV_WARN(FI_LOG_MR,
+              "cannot register %zu bytes: all of them must be mapped, and writable if they are to "
+              "be written",
+              length);
+      break;
+    default:
+      FV_WARN(FI_LOG_MR, "cannot register %zu bytes: %s; check the address, the length and the access rights",
+              length, error_text(error));
+  }
 }
 
 }  // namespace forkverbs::memory

@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "verbs/copy_on_fork.hpp"
 
+#include <infiniband/verbs.h>
 #include <netlink/attr.h>
 #include <netlink/msg.h>
 #include <netlink/netlink.h>
 #include <rdma/rdma_netlink.h>
+#include <sys/mman.h>
+#include <sys/utsname.h>
 
+#include <cstring>
 #include <memory>
 
 namespace forkverbs::verbs {
@@ -33,6 +37,30 @@ bool probe_copy_on_fork() noexcept {
          nl_socket_modify_cb(socket.get(), NL_CB_VALID, NL_CB_CUSTOM, read_reply, &copies) == 0 &&
          nl_send_simple(socket.get(), request, 0, nullptr, 0) >= 0 &&
          nl_recvmsgs_default(socket.get()) >= 0 && copies;
+}
+
+bool kernel_copies_ordinary_pages() noexcept {
+  utsname kernel{};
+  return uname(&kernel) == 0 && strverscmp(kernel.release, "5.9") >= 0;
+}
+
+// ibv_is_fork_initialized cannot tell: on a kernel that copies, it says "unneeded" either way.
+bool probe_fork_tracking() noexcept {
+  // libibverbs reads RDMAV_FORK_SAFE when it first lists the devices.
+  if (ibv_device** devices = ibv_get_device_list(nullptr)) ibv_free_device_list(devices);
+
+  // Large, so that it does not fit where libibverbs has a stale count and would make no call.
+  constexpr size_t half = size_t{8} << 20;
+  void* scratch = mmap(nullptr, 4 * half, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (scratch == MAP_FAILED) return ibv_is_fork_initialized() == IBV_FORK_ENABLED;
+  bool split = false;
+  if (ibv_dontfork_range(scratch, half) == 0) {
+    // Advice on a part splits the mapping. mremap then fails for that, before it finds no room to grow.
+    split = mremap(scratch, 2 * half, 3 * half, 0) == MAP_FAILED && errno == EFAULT;
+    ibv_dofork_range(scratch, half);
+  }
+  munmap(scratch, 4 * half);
+  return split;
 }
 
 }  // namespace forkverbs::verbs

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "base/mappings.hpp"
+#include "memory/range.hpp"
+
+// What the kernel tells of this process's mappings. Nothing here touches the heap.
+namespace forkverbs::memory {
+
+struct MappingDetails {
+  Range range;
+  int protection = 0;
+  bool shared = false;
+  size_t page_size = 0;
+  // Has MADV_DONTFORK.
+  bool withheld = false;
+  // Is registered with some userfaultfd, in the mode that ours uses.
+  bool watched = false;
+};
+
+// Reads /proc/self/smaps, in order of address.
+class MappingReader {
+ public:
+  bool is_open() const noexcept { return lines_.is_open(); }
+  std::optional<MappingDetails> next() noexcept;
+
+ private:
+  ProcLines lines_{"/proc/self/smaps"};
+};
+
+// Rounds each end out to the page size of the mapping that it lies in.
+Range round_to_own_pages(Range range) noexcept;
+
+// Reads no procfs.
+bool is_fully_mapped(Range pages) noexcept;
+
+size_t max_map_count() noexcept;
+size_t count_mappings() noexcept;
+
+}  // namespace forkverbs::memory

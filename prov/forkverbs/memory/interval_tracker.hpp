@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <boost/intrusive/set.hpp>
+
+#include "base/slab.hpp"
+#include "memory/range.hpp"
+#include "process/locks.hpp"
+#include "process/per_process.hpp"
+
+namespace forkverbs::memory {
+
+// Sets and clears a mark that the kernel keeps on pages, but does not count. Both calls are idempotent,
+// and may fail half-way. They return zero or an error number: EINVAL if the range may be cutting a huge
+// page, and ENOMEM if the process has run out of mappings.
+class Marker {
+ public:
+  virtual int mark(Range pages) noexcept = 0;
+  virtual int unmark(Range pages) noexcept = 0;
+
+  // After EINVAL: the range with the whole of any huge page that it cuts.
+  virtual Range widen(Range pages) noexcept = 0;
+
+ protected:
+  ~Marker() = default;
+};
+
+using TrackerSection = process::Section<process::Rank::tracker>;
+
+// Counts overlapping ranges, and keeps a page marked for as long as it has a holder.
+//
+// The red-black tree has a node wherever a held range starts or ends, with the number of holders from
+// there to the next node. A node stays while any range ends on it, so a release never has to split.
+class IntervalTracker {
+  using Hook = boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>>;
+
+  struct Boundary : Hook {
+    uintptr_t address = 0;
+    uint32_t holders = 0;
+    uint32_t ranges_ending_here = 0;
+    // Ranges that fill only part of the page after, or before, this address.
+    uint32_t ragged_starts = 0;
+    uint32_t ragged_ends = 0;
+    // The other end of a range that the tracker holds itself, because its mark would not come off.
+    Boundary* stuck_until = nullptr;
+  };
+
+ public:
+  // Keeps a range marked. Releasing one cannot fail and does not allocate; in a child it does nothing.
+  class Hold {
+   public:
+    Hold() = default;
+    Hold(Hold&& other) noexcept : state_{std::exchange(other.state_, {})}, origin_{other.origin_} {}
+    Hold& operator=(Hold&& other) noexcept;
+    ~Hold() { reset(); }
+
+    void reset() noexcept;
+    explicit operator bool() const noexcept { return state_.tracker != nullptr; }
+
+    // It had to take in more than the base pages that were asked for.
+    bool was_widened() const noexcept { return state_.widened; }
+
+    // For when someone else also counts these pages, and takes the mark off.
+    void leave_marked() noexcept { state_.unmarks = false; }
+
+   private:
+    friend class IntervalTracker;
+    struct State {
+      IntervalTracker* tracker = nullptr;
+      Boundary* first = nullptr;
+      Boundary* last = nullptr;
+      bool ragged_start = false;
+      bool ragged_end = false;
+      bool widened = false;
+      bool unmarks = true;
+    };
+    State state_;
+    process::Origin origin_;
+  };
+
+  // Pages that all have the same holders. A ragged end's page also has data that is not theirs.
+  struct Segment {
+    Range pages;
+    bool ragged_start;
+    bool ragged_end;
+  };
+
+  explicit IntervalTracker(Marker& marker) noexcept : marker_{marker} {}
+
+  // Marks all of the range, held already or not, since it may have been mapped afresh in the meantime.
+  // A failure leaves everything as it was.
+  Result<Hold> acquire(Range bytes) noexcept;
+
+  // Takes off the marks that an earlier release could not, for want of mappings.
+  void retry_stuck() noexcept;
+
+  // Takes the mark off whatever has no holder in the range.
+  void unmark_unheld(Range pages) noexcept;
+
+  // The rest is for callers that are in a TrackerSection.
+
+  size_t hold_count() const noexcept { return hold_count_; }
+  bool empty() const noexcept { return boundaries_.empty(); }
+  bool holds_any(Range pages) const noexcept;
+
+  // Visits, whole and in order, each held segment that overlaps the range.
+  template <class Visit>
+  void for_each_held(Range within, Visit visit) const noexcept {
+    auto node = boundaries_.upper_bound(within.start);
+    if (node != boundaries_.begin()) --node;
+    for (; node != boundaries_.end() && node->address < within.end; ++node) {
+      if (node->holders == 0) continue;
+      const Boundary& next = *std::next(node);
+      visit(Segment{{node->address, next.address}, node->ragged_starts != 0, next.ragged_ends != 0});
+    }
+  }
+
+  template <class Visit>
+  void for_each_unheld(Range within, Visit visit) const noexcept {
+    for_each_held(within, [&](const Segment& held) {
+      if (within.start < held.pages.start) visit(Range{within.start, held.pages.start});
+      within.start = held.pages.end;
+    });
+    if (!within.empty()) visit(within);
+  }
+
+ private:
+  struct AddressOf {
+    using type = uintptr_t;
+    type operator()(const Boundary& boundary) const noexcept { return boundary.address; }
+  };
+  using Tree = boost::intrusive::set<Boundary, boost::intrusive::key_of_value<AddressOf>,
+                                     boost::intrusive::constant_time_size<false>>;
+
+  Boundary& next(Boundary& boundary) noexcept { return *std::next(boundaries_.iterator_to(boundary)); }
+  Boundary& pin(uintptr_t address, Boundary* spare) noexcept;
+  void unpin(Boundary& boundary) noexcept;
+  void add_holder(Boundary& first, Boundary& last) noexcept;
+  void remove_holder(Boundary& first, Boundary& last, bool unmarks) noexcept;
+  void release(const Hold::State& hold) noexcept;
+  void unmark_or_keep(Boundary& first, Boundary& last) noexcept;
+  int unmark(Range unheld) noexcept;
+
+  Marker& marker_;
+  Slab<Boundary> nodes_;
+  Tree boundaries_;
+  size_t hold_count_ = 0;
+  bool has_stuck_ = false;
+};
+
+}  // namespace forkverbs::memory
