@@ -7,6 +7,10 @@ FORKVERBS_BUILD=$(realpath -m "${FORKVERBS_BUILD:-$FORKVERBS_SOURCE/build}")
 FORKVERBS_CACHE=$(realpath -m "${FORKVERBS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/forkverbs}")
 export FORKVERBS_SOURCE FORKVERBS_BUILD FORKVERBS_CACHE
 
+# The tests also load the plugin into these, from $FORKVERBS_CACHE/libfabric-VERSION.
+# shellcheck disable=SC2034
+LATER_LIBFABRICS=(2.1 2.6)
+
 # An ordinary Debian user's PATH lacks depmod and modprobe.
 PATH=$PATH:/usr/sbin:/sbin
 

@@ -1,0 +1,36 @@
+# SPDX-License-Identifier: BSD-2-Clause
+# shellcheck shell=bash
+# fi_pingpong between our alias and the stock provider, which both answer to "verbs".
+
+# shellcheck source=test/cases/lib/pingpong.sh
+. "$(dirname "${BASH_SOURCE[0]}")/pingpong.sh"
+
+# Both are launchers: they run their arguments.
+as_alias() {
+  FI_PROVIDER_PATH=$FORKVERBS_BUILD/prov/forkverbs/as-verbs/.libs FI_UNIVERSE_SIZE=1024 "$@"
+}
+
+# With the default universe of 1024, stock asks for a larger CQ than Soft-RoCE has.
+as_stock() {
+  FI_PROVIDER_PATH=/nonexistent FI_UNIVERSE_SIZE=4 "$@"
+}
+
+# Prints the launcher that suits the fi_info text on standard input.
+who_answered() {
+  if [[ $(grep -c 'driver: forkverbs') != 0 ]]; then echo as_alias; else echo as_stock; fi
+}
+
+# If the alias fails to load, the built-in provider answers in silence.
+alias_answers() {
+  [[ $(as_alias fi_info -v -p 'verbs;ofi_rxm' | who_answered) == as_alias ]] || fail "the alias did not answer"
+}
+
+# mixed_pingpong SERVER_LAUNCHER CLIENT_LAUNCHER TYPE SIZE [OPTION...]
+mixed_pingpong() {
+  local provider=verbs logs
+  [[ $3 != rdm ]] || provider='verbs;ofi_rxm'
+  logs=$(mktemp -d)
+  TMPDIR=$logs "$2" pingpong_via "$1" "$FORKVERBS_TEST_ADDRESS" "$3" "$provider" "$provider" "${@:4}"
+  [[ $(cat "$logs"/*/server | who_answered) == "$1" ]] || fail "the server did not run $1"
+  [[ $(cat "$logs"/*/client | who_answered) == "$2" ]] || fail "the client did not run $2"
+}
