@@ -30,7 +30,7 @@ class Ring {
   void clear() noexcept { head_ = tail_; }
 
   // Makes room for `count` more values.
-  [[nodiscard]] bool reserve(size_t count) noexcept { return size() + count <= capacity() || grow(count); }
+  [[nodiscard]] bool reserve(size_t count) noexcept { return count <= capacity() - size() || grow(count); }
 
  private:
   [[gnu::cold, gnu::noinline]] bool grow(size_t count) noexcept {

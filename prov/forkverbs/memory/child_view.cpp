@@ -39,6 +39,13 @@ class MemoryReader {
   int fd_ = open("/proc/self/mem", O_RDONLY | O_CLOEXEC | O_LARGEFILE);
 };
 
+// The stack that the child runs on until its holes are filled.
+Range frames_of_fork() noexcept {
+  constexpr size_t ample = size_t{64} << 10;
+  const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+  return {here, here + ample};
+}
+
 // An earlier fork handler may have been given the address since.
 bool is_hole(Range pages) noexcept {
   return !pages.empty() && !is_fully_mapped({pages.start, pages.start + base_page_size()});
@@ -114,7 +121,7 @@ bool ChildView::survey(const IntervalTracker& tracker, KernelCopies kernel) noex
 bool ChildView::survey_mapping(const IntervalTracker& tracker, const MappingDetails& mapping,
                                Way way) noexcept {
   const size_t page = mapping.page_size;
-  const bool is_our_stack = mapping.range.contains(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)));
+  const bool is_our_stack = mapping.range.overlaps(frames_of_fork());
   Range unlisted = mapping.range;
   bool complete = true;
   const auto list = [&](Range wanted, bool essential) {

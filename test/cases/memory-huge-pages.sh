@@ -1,0 +1,13 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 5.10 6.1
+# full-runs-on: 6.12
+# The unit tests that depend on the kernel, where there are huge pages for them.
+. "$(dirname "$0")/lib/case.sh"
+
+need_guest
+tests=$FORKVERBS_BUILD/test/unit/unit_tests
+need "$tests"
+"$tests" --gtest_filter='Memory/*:Monitor.*:OwnPages.*' | tee "$TMPDIR/output"
+grep -q 'OK.*/HugePages' "$TMPDIR/output" || fail "no test had huge pages"
+if grep -q SKIPPED "$TMPDIR/output"; then fail "this kernel should have skipped nothing"; fi

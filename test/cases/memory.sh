@@ -1,0 +1,15 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 5.10 6.12
+# full-runs-on: 6.1
+# time-limit: 240
+# The registration cache, the memory settings and the limits, through the public API.
+. "$(dirname "$0")/lib/case.sh"
+
+need_guest
+need "$FORKVERBS_BUILD/test/device/memory_tests"
+# One test takes every mapping that it may have.
+usual=$(</proc/sys/vm/max_map_count)
+trap 'echo "$usual" >/proc/sys/vm/max_map_count' EXIT
+echo 1000 >/proc/sys/vm/max_map_count
+"$FORKVERBS_BUILD/test/device/memory_tests"

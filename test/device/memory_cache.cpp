@@ -1,0 +1,182 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// The registration cache, as an application meets it: through fi_mr_reg on MSG, and unasked on RDM.
+#include <fcntl.h>
+
+#include <thread>
+
+#include "test/device/memory_support.hpp"
+
+namespace memory_tests {
+namespace {
+
+using namespace fabtests;
+
+// Above every size that RDM copies.
+constexpr size_t size = 20 * page;
+
+void map_at(void* start, size_t length = size) {
+  require(mmap(start, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == start,
+          "mmap");
+}
+
+class Cache : public testing::TestWithParam<fi_ep_type> {
+ protected:
+  // Sends from the memory and receives into it. With stale pages, one of the two has the wrong data.
+  void use(void* start, size_t length = size) {
+    const Slice theirs = other_.slice(0, length);
+    std::optional<Region> region;
+    if (GetParam() == FI_EP_MSG) region.emplace(domain, start, length);
+    const Slice ours = region ? region->slice() : Slice{start, length};
+    for (const auto& [from, to] : {std::pair{ours, theirs}, std::pair{theirs, ours}}) {
+      fill_pattern(from, ++seed_);
+      Operation receive;
+      pair.server().post_receive(receive, to);
+      pair.client().send(from);
+      pair.server().complete(receive, "the receive");
+      check_pattern(to, seed_, to.data == start ? "received" : "sent");
+    }
+  }
+
+  void use_around(void* start, const std::function<void()>& change) {
+    use(start);
+    change();
+    use(start);
+  }
+
+  Domain domain{options_for(GetParam())};
+  Pair pair{domain};
+  const Mapping memory{size};
+
+ private:
+  Buffer other_{domain, size};
+  uint64_t seed_ = 0;
+};
+INSTANTIATE_TEST_SUITE_P(Memory, Cache, testing::Values(FI_EP_MSG, FI_EP_RDM),
+                         [](const auto& type) { return type_name(type.param); });
+
+TEST_P(Cache, KeepsARegistrationUntilItsMemoryGoes) {
+  use(memory.data(), page);
+  use(memory.data());
+  const size_t while_cached = pinned_bytes();
+  use(memory.data());
+  EXPECT_EQ(pinned_bytes(), while_cached);
+  map_at(memory.data());
+  const Buffer next_call{domain, page};
+  EXPECT_LE(pinned_bytes() + size, while_cached + page);
+}
+
+TEST_P(Cache, IsNotStaleAfterTheMappingChanges) {
+  char* const start = memory.data();
+  char* const middle = start + 5 * page;
+  const Mapping elsewhere{size};
+  const auto move = [](void* from, void* to) {
+    require(mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) == to, "mremap");
+    map_at(from);
+  };
+  const std::pair<const char*, std::function<void()>> changes[] = {
+      {"munmap",
+       [&] {
+         munmap(start, size);
+         map_at(start);
+       }},
+      {"mmap over one page", [&] { map_at(middle, page); }},
+      {"MADV_DONTNEED", [&] { madvise(middle, page, MADV_DONTNEED); }},
+      {"mremap onto it", [&] { move(elsewhere.data(), start); }},
+      {"mremap away", [&] { move(start, elsewhere.data()); }}};
+  for (const auto& [name, change] : changes) EXPECT_NO_THROW(use_around(start, change)) << name;
+}
+
+TEST_P(Cache, IsNotStaleAfterTheBreakComesDown) {
+  // Uses everything once, so that malloc has no need to move the break meanwhile.
+  use(memory.data());
+  char* const start = static_cast<char*>(sbrk(size));
+  use_around(start, [&] {
+    ASSERT_EQ(sbrk(0), start + size);
+    brk(start);
+    brk(start + size);
+  });
+}
+
+TEST_P(Cache, IsNotStaleAfterMoreUnmapsThanItCanList) {
+  constexpr size_t many = 300;
+  const Mapping crowd{many * page};
+  use_once(domain, crowd.data(), crowd.size());
+  use_around(memory.data(), [&] {
+    map_at(memory.data());
+    for (size_t i = 0; i < many; ++i) madvise(crowd.data() + i * page, page, MADV_DONTNEED);
+  });
+}
+
+TEST_P(Cache, IsNotStaleAfterAFork) {
+  const Mapping huge{2 * mebibyte, MAP_PRIVATE | MAP_HUGETLB};
+  for (char* start : {memory.data(), huge.data() + 100}) {
+    use(start);
+    fill_pattern({start, size}, 1000);
+    Child child{[&](const Channel& parent) {
+      parent.await();
+      check_pattern({start, size}, 1000, "the child's copy");
+    }};
+    use(start);
+    child.channel().notify();
+    child.join();
+  }
+}
+
+TEST_P(Cache, AChildSeesABufferThatReallocMoved) {
+  use(memory.data());
+  const Mapping larger{2 * size};
+  ASSERT_NE(mremap(memory.data(), size, 2 * size, MREMAP_MAYMOVE | MREMAP_FIXED, larger.data()), MAP_FAILED);
+  map_at(memory.data());
+  fill_pattern(larger.slice(), 5);
+  EXPECT_EQ(run_in_child([&] { check_pattern(larger.slice(), 5, "moved"); }).describe(), "ok");
+}
+
+TEST_P(Cache, AChildSeesHeapAndStackBuffersThatWereSent) {
+  std::vector<char> heap(size + 200);
+  std::array<char, size + 200> stack;
+  for (char* start : {heap.data(), stack.data()}) {
+    use(start + 100);
+    const Slice all{start, size + 200};
+    fill_pattern(all, 6);
+    EXPECT_EQ(run_in_child([&] { check_pattern(all, 6, "with its neighbours"); }).describe(), "ok");
+  }
+}
+
+TEST_P(Cache, IsNotStaleWhenAnotherThreadUnmaps) {
+  use(memory.data());
+  std::thread{[&] { map_at(memory.data()); }}.join();
+  use(memory.data());
+  std::thread{[&] { EXPECT_NO_THROW(use(memory.data())); }}.join();
+}
+
+TEST_P(Cache, DoesNotKeepWhatItCannotWatch) {
+  const Channel program{open("/proc/self/exe", O_RDONLY)};
+  ASSERT_NE(mmap(memory.data(), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, program.fd(), 0), MAP_FAILED);
+  use_around(memory.data(), [&] { madvise(memory.data(), size, MADV_DONTNEED); });
+}
+
+TEST_P(Cache, AClosedRemoteKeyStopsWorkingAtOnce) {
+  use(memory.data());
+  const Buffer source{domain, page};
+  Region target{domain, memory.data(), size, any_access};
+  const RemoteSlice remote = target.remote();
+  pair.client().read(source.slice(), remote);
+  target.close();
+  fill_pattern(memory.slice(), 7);
+  fill_pattern(source.slice(), 8);
+  EXPECT_THROW(pair.client().read(source.slice(), remote), Failure);
+  EXPECT_TRUE(has_pattern(source.slice(), 8));
+}
+
+TEST_P(Cache, RefusesBadRangesAndStaysUsable) {
+  munmap(memory.data() + page, page);
+  for (const size_t length : {3 * page, size_t{1} << 46, SIZE_MAX}) {
+    EXPECT_THROW(use_once(domain, memory.data(), length), Failure) << length;
+  }
+  map_at(memory.data() + page, page);
+  use(memory.data());
+  EXPECT_EQ(run_in_child([&] { fill_pattern(memory.slice(), 9); }).describe(), "ok");
+}
+
+}  // namespace
+}  // namespace memory_tests
