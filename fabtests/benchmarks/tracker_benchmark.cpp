@@ -3,6 +3,7 @@
 #include <benchmark/benchmark.h>
 #include <infiniband/verbs.h>
 
+#include <optional>
 #include <random>
 
 #include "base/settings.hpp"
@@ -35,7 +36,9 @@ void protect_and_release(benchmark::State& state) {
   const auto count = static_cast<size_t>(state.range(0));
   const size_t page_size = base_page_size();
   const fabtests::Mapping memory{4 * count * page_size};
-  const auto page = [&](size_t index) { return Range::of(memory.data() + index * page_size, page_size).value(); };
+  const auto page = [&](size_t index) {
+    return Range::of(memory.data() + index * page_size, page_size).value();
+  };
   std::vector<std::optional<Hold>> live(count);
   for (size_t i = 0; i < count; ++i) live[i].emplace(page(4 * i));
   std::minstd_rand random{1};
@@ -58,7 +61,8 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return EXIT_FAILURE;
   unsetenv("RDMAV_HUGEPAGES_SAFE");
   if (ibv_fork_init() != 0 || !foreign_tracking_active()) {
-    std::fputs("libibverbs will not track ranges here, as from rdma-core 51 on a kernel that copies\n", stderr);
+    std::fputs("libibverbs will not track ranges here, as from rdma-core 51 on a kernel that copies\n",
+               stderr);
     return EXIT_FAILURE;
   }
   forkverbs::settings.fork_mode = forkverbs::ForkMode::madvise;

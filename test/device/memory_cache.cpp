@@ -15,8 +15,9 @@ using namespace fabtests;
 constexpr size_t size = 20 * page;
 
 void map_at(void* start, size_t length = size) {
-  require(mmap(start, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == start,
-          "mmap");
+  require(
+      mmap(start, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == start,
+      "mmap");
 }
 
 class Cache : public testing::TestWithParam<fi_ep_type> {
@@ -151,7 +152,8 @@ TEST_P(Cache, IsNotStaleWhenAnotherThreadUnmaps) {
 
 TEST_P(Cache, DoesNotKeepWhatItCannotWatch) {
   const Channel program{open("/proc/self/exe", O_RDONLY)};
-  ASSERT_NE(mmap(memory.data(), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, program.fd(), 0), MAP_FAILED);
+  ASSERT_NE(mmap(memory.data(), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, program.fd(), 0),
+            MAP_FAILED);
   use_around(memory.data(), [&] { madvise(memory.data(), size, MADV_DONTNEED); });
 }
 

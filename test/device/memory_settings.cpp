@@ -92,7 +92,8 @@ TEST(MemorySettings, AnOrdinaryUserHasACacheThatGivesWayToTheLockedMemoryLimit) 
     use_once(first, memory.data() + part, part);
     use_once(second, memory.data() + 2 * part, part);
     require(registration_error(first, memory.data(), part, any_access) == 0, "idle entries were not evicted");
-    require(registration_error(first, memory.data(), 3 * mebibyte, local_access) == FI_ENOMEM, "past the limit");
+    require(registration_error(first, memory.data(), 3 * mebibyte, local_access) == FI_ENOMEM,
+            "past the limit");
   };
   expect_run({}, body, "cannot register 3145728 bytes.*ulimit -l. from 2048 KiB");
 }

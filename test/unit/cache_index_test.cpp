@@ -68,7 +68,8 @@ class IndexTrial {
     CacheEntry* entry = index_.find(bytes, access);
     ASSERT_EQ(entry != nullptr, std::ranges::any_of(model_, serves));
     if (entry != nullptr) {
-      ASSERT_TRUE(std::ranges::any_of(model_, [&](const Known& known) { return known.entry == entry && serves(known); }));
+      ASSERT_TRUE(std::ranges::any_of(
+          model_, [&](const Known& known) { return known.entry == entry && serves(known); }));
       index_.hold(*entry);
       ++hits;
     } else {
@@ -77,7 +78,9 @@ class IndexTrial {
       ASSERT_EQ(index_.make_room(bytes.size()), fits);
       if (fits) {
         index_.insert(*entry);
-        model_.remove_if([&](const Known& known) { return !remote && known.access == access && bytes.contains(known.bytes); });
+        model_.remove_if([&](const Known& known) {
+          return !remote && known.access == access && bytes.contains(known.bytes);
+        });
         model_.push_back({entry, bytes, access});
       }
     }

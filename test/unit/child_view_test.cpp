@@ -62,7 +62,9 @@ void fill(const Pages& pages, uint64_t seed) {
 std::string pages_with(const Pages& pages, uint64_t seed) {
   std::string picture;
   for (size_t page = 0; page < 6; ++page) {
-    picture += !is_readable(pages.range(page, 1)) ? '-' : has_pattern(sample(pages, page), seed + page) ? '#' : '?';
+    picture += !is_readable(pages.range(page, 1))              ? '-'
+               : has_pattern(sample(pages, page), seed + page) ? '#'
+                                                               : '?';
   }
   return picture;
 }
@@ -108,7 +110,8 @@ TEST_P(View, PagesWithOtherDataComeFirstPastTheLimit) {
 TEST_P(View, NoLimitAppliesWhereTheKernelCopiesEverything) {
   fill(pages, 30);
   hold(pages.range());
-  expect_child_on(KernelCopies::everything, [&] { EXPECT_EQ(pages_with(pages, 30), "######"); }, 0);
+  expect_child_on(
+      KernelCopies::everything, [&] { EXPECT_EQ(pages_with(pages, 30), "######"); }, 0);
 }
 
 TEST_P(View, ProtectionIsKept) {
@@ -168,7 +171,8 @@ TEST(OwnPages, AChildGetsZeroesAndTheParentKeepsItsData) {
   OwnPages own = OwnPages::map(3 * base_page_size()).value();
   std::memset(own.data(), 1, own.size());
   expect_in_child([&] {
-    EXPECT_EQ(std::count(own.data(), own.data() + own.size(), std::byte{0}), static_cast<ptrdiff_t>(own.size()));
+    EXPECT_EQ(std::count(own.data(), own.data() + own.size(), std::byte{0}),
+              static_cast<ptrdiff_t>(own.size()));
     const Range range = Range::of(own.data(), own.size()).value();
     own = {};
     EXPECT_FALSE(is_fully_mapped(range));

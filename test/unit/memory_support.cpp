@@ -40,7 +40,8 @@ Pages::Pages(size_t count, size_t page_size, int sharing)
 void Pages::map_again(size_t first, size_t count) const {
   const Range pages = range(first, count);
   const int flags = sharing_ | MAP_ANONYMOUS | MAP_FIXED | (page_size_ == base_page_size() ? 0 : MAP_HUGETLB);
-  fabtests::require(mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED, "mmap");
+  fabtests::require(mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED,
+                    "mmap");
 }
 
 std::string Pages::with_flag(const std::string& flag) const {

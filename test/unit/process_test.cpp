@@ -38,8 +38,8 @@ std::string fork_name(const testing::TestParamInfo<pid_t (*)()>& kind) {
 }
 
 class AnyFork : public testing::TestWithParam<pid_t (*)()> {};
-INSTANTIATE_TEST_SUITE_P(Process, AnyFork, testing::Values(fork, fork_without_handlers, fork_in_signal_handler),
-                         fork_name);
+INSTANTIATE_TEST_SUITE_P(Process, AnyFork,
+                         testing::Values(fork, fork_without_handlers, fork_in_signal_handler), fork_name);
 
 TEST_P(AnyFork, EachGenerationHasANewEpoch) {
   const Identity parent = current_identity();

@@ -54,7 +54,8 @@ class Monitor : public testing::Test {
 
   // Looks at once, as a cache does.
   bool saw_go(Range range) {
-    return std::ranges::any_of(read_all(monitor->log(), cursor_), [&](Range gone) { return gone.overlaps(range); });
+    return std::ranges::any_of(read_all(monitor->log(), cursor_),
+                               [&](Range gone) { return gone.overlaps(range); });
   }
 
   const size_t page_size = base_page_size();
@@ -69,11 +70,12 @@ class Monitor : public testing::Test {
 TEST_F(Monitor, KnowsOfEachChangeByTheTimeItReturns) {
   const Range page = pages.range(1, 1);
   const std::array<std::function<void()>, 5> changes{
-      [&] { munmap(page.data(), page_size); },
-      [&] { pages.map_again(1, 1); },
+      [&] { munmap(page.data(), page_size); }, [&] { pages.map_again(1, 1); },
       [&] { madvise(page.data(), page_size, MADV_DONTNEED); },
       [&] { madvise(page.data(), page_size, MADV_FREE); },
-      [&] { mremap(page.data(), page_size, page_size, MREMAP_MAYMOVE | MREMAP_FIXED, pages.range(3, 1).data()); }};
+      [&] {
+        mremap(page.data(), page_size, page_size, MREMAP_MAYMOVE | MREMAP_FIXED, pages.range(3, 1).data());
+      }};
   for (size_t round = 0; round < 50; ++round) {
     pages.map_again(0, 4);
     const auto watched = monitor->watch(page);
@@ -175,7 +177,8 @@ TEST_F(Monitor, ItsThreadAndFilesGoWithTheLastMember) {
   const auto threads = entries("/proc/self/task");
   std::exchange(monitor, nullptr)->leave();
   EXPECT_EQ(entries("/proc/self/fd"), files - 2);
-  for (fabtests::Deadline deadline; entries("/proc/self/task") >= threads;) deadline.pause("the thread's end");
+  for (fabtests::Deadline deadline; entries("/proc/self/task") >= threads;)
+    deadline.pause("the thread's end");
 }
 
 }  // namespace
