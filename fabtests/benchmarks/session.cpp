@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "fabtests/benchmarks/session.hpp"
+
+#include <cstdio>
+
+#include "fabtests/benchmarks/spy.hpp"
+
+namespace fabtests::bench {
+namespace {
+
+// Each is tried in turn, until the device is always done before it is polled.
+constexpr int settlings[] = {Traffic::yield, 1000, 20'000};
+constexpr int connecting_nap = 2000;
+
+}  // namespace
+
+Traffic& Session::traffic(const Setup& setup) {
+  if (traffic_ && setup == setup_) return *traffic_;
+  close_traffic();
+  meter_->set_hurried(true);
+  setup_ = setup;
+  transport_ = open_(*meter_, options_, setup);
+  traffic_.emplace(*transport_);
+  traffic_->set_settling(connecting_nap);
+  traffic_->exchange(1, small_size);
+  traffic_->set_settling(Traffic::yield);
+  return *traffic_;
+}
+
+void Session::close_traffic() {
+  meter_->set_hurried(true);
+  traffic_.reset();
+  transport_.reset();
+}
+
+void Session::report(const std::string& provider, const std::string& figure, double value) {
+  std::printf("%s\t%s\t%.3f\n", provider.c_str(), figure.c_str(), value);
+  std::fflush(stdout);
+}
+
+void Session::measure(const std::string& figure, size_t count, size_t rounds,
+                      const std::function<void()>& round) {
+  Traffic& traffic = *traffic_;
+  // Returns the number of polls that gave no completion.
+  const auto run = [&] {
+    const uint64_t before = traffic.empty_polls();
+    for (size_t i = 0; i < rounds; ++i) round();
+    return traffic.empty_polls() - before;
+  };
+  const auto messages = static_cast<double>(count * rounds);
+
+  meter_->set_hurried(false);
+  run();
+  const uint64_t registered = registrations();
+  for (const int settling : settlings) {
+    traffic.set_settling(settling);
+    const StoppedClock clock;
+    round();
+    // A rehearsal under the spy shows how many empty polls are the protocol's own.
+    const uint64_t idle_polls = traffic.idle_polls();
+    std::optional<VerbsSpy> spy(std::in_place);
+    const uint64_t needed_polls = run();
+    spy.reset();
+    if (traffic.idle_polls() != idle_polls) continue;
+    meter_->start();
+    const uint64_t empty_polls = run();
+    const double instructions = meter_->stop(options_.provider + "." + figure);
+    if (empty_polls > needed_polls) continue;
+
+    require(registrations() == registered,
+            "memory was registered in steady state: the cache is off, or missed");
+    const VerbsCalls& calls = VerbsSpy::calls();
+    report(figure, instructions / messages);
+    report(figure + ".posts", static_cast<double>(calls.send_posts + calls.receive_posts) / messages);
+    report(figure + ".polls", static_cast<double>(calls.polls) / messages);
+    traffic.set_settling(Traffic::yield);
+    return;
+  }
+  fail("idle polls could not be kept out of the count");
+}
+
+void Session::measure(const Pattern& pattern) {
+  Traffic& on = traffic(pattern.setup);
+  if (pattern.uses_cache) {
+    // New memory at the old address must miss, or a count of no registrations would prove nothing.
+    for (const Side side : {client, server}) {
+      const Slice old = transport_->memory(side);
+      const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+      check_errno(munmap(old.data, old.size), "munmap");
+      require(mmap(old.data, old.size, PROT_READ | PROT_WRITE, flags, -1, 0) == old.data, "mmap failed");
+    }
+    const uint64_t registered = registrations();
+    pattern.round(on, pattern.count, pattern.size);
+    require(registrations() != registered, "new memory was not registered, so no cache is in use");
+  }
+  measure(pattern.name, pattern.count, pattern.rounds,
+          [&] { pattern.round(on, pattern.count, pattern.size); });
+}
+
+}  // namespace fabtests::bench

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <functional>
+
+#include "fabtests/benchmarks/patterns.hpp"
+
+namespace fabtests::bench {
+
+// One provider under one meter. It keeps a transport open for as long as scenarios ask for the same setup.
+class Session {
+ public:
+  using Open = std::function<std::unique_ptr<Transport>(Meter&, const Options&, const Setup&)>;
+
+  Session(Options options, std::unique_ptr<Meter> meter, Open open)
+      : options_(std::move(options)), meter_(std::move(meter)), open_(std::move(open)) {}
+
+  const Options& options() const { return options_; }
+  Meter& meter() const { return *meter_; }
+
+  // Connected already.
+  Traffic& traffic(const Setup& setup);
+  // For a scenario that leaves work in the queues.
+  void close_traffic();
+
+  // Prints "PROVIDER <tab> FIGURE <tab> VALUE".
+  void report(const std::string& figure, double value) const { report(options_.provider, figure, value); }
+  static void report(const std::string& provider, const std::string& figure, double value);
+
+  // Reports the warm cost of one of the `count` messages in a round, and the verbs calls that it makes.
+  void measure(const std::string& figure, size_t count, size_t rounds, const std::function<void()>& round);
+  void measure(const Pattern& pattern);
+
+ private:
+  Options options_;
+  std::unique_ptr<Meter> meter_;
+  Open open_;
+  Setup setup_;
+  std::unique_ptr<Transport> transport_;
+  std::optional<Traffic> traffic_;
+};
+
+// The scenarios that are not patterns. Each says which figures it reports.
+
+// KIND-MASK and KIND-MASK.base: a match among 10,000 entries and among 1.
+void measure_posted_matches(Session& session);
+void measure_unexpected_matches(Session& session);
+
+// pinned, idle-peer, empty-poll and empty-poll.base. The process must not have used libfabric yet.
+void measure_idle_peers(Session& session, size_t peers);
+// scale-connect, scale-message and scale-memory, with a .base for a tenth of the peers. Likewise.
+void measure_scale(Session& session, size_t peers);
+
+// fork-check: the instructions that a call runs before a parent's and a child's paths part.
+void measure_fork_check(Session& session);
+// first-message, and first-message.base for a cold start.
+void measure_first_message(Session& session);
+// fork, in microseconds, for this provider and its rival. The process must not have used libfabric yet.
+void time_forks(Session& session, const std::string& rival);
+
+// latency, rate and bandwidth, with the prefix "msg-" for MSG endpoints.
+void time_traffic(Session& session, fi_ep_type type);
+
+}  // namespace fabtests::bench

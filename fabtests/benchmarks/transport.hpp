@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "fabtests/benchmarks/meter.hpp"
+#include "fabtests/common/memory.hpp"
+
+namespace fabtests::bench {
+
+enum Side { client, server };
+
+inline Side other(Side side) {
+  return side == client ? server : client;
+}
+
+inline constexpr size_t small_size = 64;
+// The most operations of one kind in flight, and the most completions that one poll asks for.
+inline constexpr size_t window = 16;
+inline constexpr size_t mebibyte = size_t{1} << 20;
+
+// Two connected ends in one thread, each with its own completion queue. The meter counts only the calls
+// into the library, with their arguments.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Buffers are parts of this.
+  Slice memory(Side side) const { return {memory_[side].data(), memory_[side].size(), nullptr}; }
+  Meter& meter() const { return meter_; }
+
+  // These two return false if the queue is full.
+  virtual bool receive(Side side, Slice into) = 0;
+  virtual bool send(Side side, Slice from) = 0;
+  // Returns the number of completions. Throws for one that failed.
+  virtual size_t poll(Side side) = 0;
+
+ protected:
+  Transport(Meter& meter, size_t size) : meter_(meter), memory_{Mapping(size), Mapping(size)} {}
+
+ private:
+  Meter& meter_;
+  std::array<Mapping, 2> memory_;
+};
+
+// A pair of RC queue pairs on the device that has `address`. Every send is signalled; small ones are inline.
+std::unique_ptr<Transport> open_raw_verbs(Meter& meter, const std::string& address, size_t size);
+
+}  // namespace fabtests::bench
