@@ -31,6 +31,8 @@ AC_DEFUN([FORKVERBS_MISSING],
 
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
   [FORKVERBS_MISSING([libfabric 1.17 or later], [libfabric-dev], [libfabric-devel])])
+dnl libfabric's headers do not pass our warnings, which matters when they are not the system's.
+FABRIC_CFLAGS=$(echo " $FABRIC_CFLAGS" | sed 's/ -I/ -isystem /g')
 PKG_CHECK_MODULES([IBVERBS], [libibverbs], [],
   [FORKVERBS_MISSING([libibverbs], [libibverbs-dev], [rdma-core-devel])])
 PKG_CHECK_MODULES([RDMACM], [librdmacm], [],
