@@ -67,15 +67,17 @@ int main(int argc, char** argv) {
   }
   forkverbs::settings.fork_mode = forkverbs::ForkMode::madvise;
   start();
+  // Google Benchmark 1.7 frees its default reporter after the first of two runs.
+  benchmark::ConsoleReporter reporter{benchmark::ConsoleReporter::OO_None};
 
   add<Ours>("forkverbs", {100, 1'000, 20'000});
   add<Libibverbs>("libibverbs", {100, 1'000, 20'000});
-  benchmark::RunSpecifiedBenchmarks();
+  benchmark::RunSpecifiedBenchmarks(&reporter);
 
   // libibverbs reads this at each ibv_fork_init, and it cannot be switched off again.
   setenv("RDMAV_HUGEPAGES_SAFE", "1", 1);
   ibv_fork_init();
   benchmark::ClearRegisteredBenchmarks();
   add<Libibverbs>("libibverbs_hugepages_safe", {100, 1'000});
-  benchmark::RunSpecifiedBenchmarks();
+  benchmark::RunSpecifiedBenchmarks(&reporter);
 }

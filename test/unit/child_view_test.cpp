@@ -107,13 +107,6 @@ TEST_P(View, PagesWithOtherDataComeFirstPastTheLimit) {
   EXPECT_EQ(pages.with_flag("dc"), "######");
 }
 
-TEST_P(View, NoLimitAppliesWhereTheKernelCopiesEverything) {
-  fill(pages, 30);
-  hold(pages.range());
-  expect_child_on(
-      KernelCopies::everything, [&] { EXPECT_EQ(pages_with(pages, 30), "######"); }, 0);
-}
-
 TEST_P(View, ProtectionIsKept) {
   fill(pages, 40);
   hold(pages.range());

@@ -78,7 +78,7 @@ void ChildView::prepare(const IntervalTracker& tracker, KernelCopies kernel, siz
             "mount /proc, and check ulimit -n and vm.max_map_count",
             error_text(errno));
   }
-  apply_limit(kernel == KernelCopies::everything ? SIZE_MAX : limit);
+  apply_limit(limit);
   advise_inherited_pieces(MADV_DOFORK);
   // Last, so that the copies miss nothing that we did to the heap.
   make_copies();

@@ -25,10 +25,6 @@ constinit process::Epoch foreign_tracking_found_in = 0;
 constinit std::atomic<bool> has_met_huge_pages{false};
 constinit ChildView child_view;
 
-bool withholds_pages() noexcept {
-  return advising || foreign_tracking == Answer::yes;
-}
-
 // The application may look at errno after fork() whether or not we had work to do.
 template <void (*step)() noexcept>
 void keeping_errno() noexcept {
@@ -99,6 +95,10 @@ bool kernel_copies_on_fork() noexcept {
 
 bool is_advising() noexcept {
   return advising;
+}
+
+bool withholds_pages() noexcept {
+  return advising || (foreign_tracking == Answer::yes && relied_on != KernelCopies::everything);
 }
 
 bool foreign_tracking_active() noexcept {

@@ -15,11 +15,15 @@ bool kernel_copies_on_fork() noexcept;
 // Whether the fork mode has us withhold registered pages from a fork, and carry them to the child.
 bool is_advising() noexcept;
 
-// Whether libibverbs' own tracking is on, so that it advises whatever we register. We then advise too.
+// Whether libibverbs' own tracking is on, so that it advises whatever we register.
 // As after any registration, it is then too late for ibv_fork_init, so the answer is final.
 bool foreign_tracking_active() noexcept;
 
-// Protects memory that is about to be registered. The guard is empty where the kernel needs none.
+// Whether registered pages keep MADV_DONTFORK, be it for our sake or for libibverbs'.
+bool withholds_pages() noexcept;
+
+// Protects memory that is about to be registered. The guard is empty if nobody is going to advise it.
+// libibverbs' own advice would fail on part of a huge page, were that page not advised already.
 Result<ForkGuard> guard_from_fork(Range bytes) noexcept;
 
 // For a driver that keeps its queues in memory that we cannot see.

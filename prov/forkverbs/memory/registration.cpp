@@ -49,9 +49,12 @@ Result<Registration> Registration::create(ProtectionDomain& domain, void* start,
                                           int access) noexcept {
   Range bytes;
   FV_TRY_ASSIGN(bytes, Range::of(start, length));
+  const process::RdmaCoreSection section;
   Registration registration;
   FV_TRY_ASSIGN(registration.guard_, guard_from_fork(bytes));
   FV_TRY(registration.pin(domain, bytes, access));
+  // On a kernel that copies, this takes libibverbs' needless advice off again.
+  if (!withholds_pages()) registration.guard_.reset();
   return registration;
 }
 
