@@ -33,6 +33,13 @@ Member::~Member() {
   members.erase(members.iterator_to(*this));
 }
 
+Domain::Escalated::Escalated(Domain& domain) noexcept {
+  const bool was_locked = domain.lock_.held_by_this_thread();
+  if (was_locked) domain.lock_.unlock();
+  section_.emplace();
+  if (was_locked) domain.lock_.lock();
+}
+
 Result<fid_domain*> Domain::open(Fabric& fabric, const fi_info& info, void* context) {
   if (info.ep_attr == nullptr || info.domain_attr == nullptr || info.domain_attr->name == nullptr) {
     FV_WARN(FI_LOG_DOMAIN, "the fi_info names no domain: pass one that fi_getinfo returned");

@@ -79,6 +79,16 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
     std::atomic<bool>& busy_;
   };
 
+  // Adds the control lock inside either guard. That lock comes first, so the domain's is let go meanwhile,
+  // and other threads may have used the domain by the time that this is made.
+  class Escalated {
+   public:
+    explicit Escalated(Domain& domain) noexcept;
+
+   private:
+    std::optional<process::ControlSection> section_;
+  };
+
   static Result<fid_domain*> open(Fabric& fabric, const fi_info& info, void* context);
   Domain(Fabric& fabric, Info info, void* context);
 

@@ -20,6 +20,16 @@ Status fill_in(Attributes*& attributes, const Attributes* fallback) noexcept {
 
 }  // namespace
 
+void refuse_all(fid_ep& endpoint) noexcept {
+  endpoint.ops = &unsupported_table<fi_ops_ep>;
+  endpoint.cm = &unsupported_table<fi_ops_cm>;
+  endpoint.msg = &unsupported_table<fi_ops_msg>;
+  endpoint.rma = &unsupported_table<fi_ops_rma>;
+  endpoint.tagged = &unsupported_table<fi_ops_tagged>;
+  endpoint.atomic = &unsupported_table<fi_ops_atomic>;
+  endpoint.collective = &unsupported_table<fi_ops_collective>;
+}
+
 Result<Info> Endpoint::complete_info(const Domain& domain, const fi_info& info) noexcept {
   Info copy;
   FV_TRY_ASSIGN(copy, copy_info(info));
@@ -34,13 +44,7 @@ Endpoint::Endpoint(Domain& domain, Info info, fi_ops& operations, void* context)
       info_{std::move(info)},
       tx_{info_->tx_attr->op_flags},
       rx_{info_->rx_attr->op_flags} {
-  ops = &unsupported_table<fi_ops_ep>;
-  cm = &unsupported_table<fi_ops_cm>;
-  msg = &unsupported_table<fi_ops_msg>;
-  rma = &unsupported_table<fi_ops_rma>;
-  tagged = &unsupported_table<fi_ops_tagged>;
-  atomic = &unsupported_table<fi_ops_atomic>;
-  collective = &unsupported_table<fi_ops_collective>;
+  refuse_all(*this);
 }
 
 Status Endpoint::bind_cq(Cq& cq, uint64_t flags) noexcept {

@@ -38,6 +38,9 @@ class Direction {
   uint64_t defaults_;
 };
 
+// Points each of its tables at one that refuses every call.
+void refuse_all(fid_ep& endpoint) noexcept;
+
 // What every kind of active endpoint has. All its tables start as unsupported.
 class Endpoint : public Object<fid_ep, FI_CLASS_EP>, public Member {
  public:

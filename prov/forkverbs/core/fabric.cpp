@@ -2,6 +2,7 @@
 #include "core/fabric.hpp"
 
 #include "core/domain.hpp"
+#include "core/eq.hpp"
 #include "core/op_table.hpp"
 #include "core/wait_set.hpp"
 
@@ -19,6 +20,12 @@ Status open_passive_endpoint(Fabric& fabric, fi_info* info, fid_pep** endpoint, 
   if (factory == nullptr) return fail(FI_ENOSYS);
   if (info == nullptr || endpoint == nullptr) return fail(FI_EINVAL);
   FV_TRY_ASSIGN(*endpoint, factory(fabric, *info, context));
+  return {};
+}
+
+Status open_eq(Fabric& fabric, fi_eq_attr* attributes, fid_eq** eq, void* context) {
+  if (attributes == nullptr || eq == nullptr) return fail(FI_EINVAL);
+  FV_TRY_ASSIGN(*eq, Eq::open(fabric, *attributes, context));
   return {};
 }
 
@@ -54,6 +61,7 @@ constinit fi_ops_fabric fabric_operations = [] {
   auto table = unsupported<fi_ops_fabric>();
   table.domain = Entry<Fabric>::control<open_domain>;
   table.passive_ep = Entry<Fabric>::control<open_passive_endpoint>;
+  table.eq_open = Entry<Fabric>::control<open_eq>;
   table.wait_open = Entry<Fabric>::control<open_wait_set>;
   table.trywait = Entry<Fabric>::plain<try_wait>;
   return table;

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/mr_table.hpp"
 
+#include <algorithm>
+
 #include "core/mr.hpp"
 
 namespace forkverbs::core {
@@ -29,6 +31,11 @@ Mr* MrTable::find(uint64_t lasting_key) const noexcept {
   const uint32_t slot = LastingKey::slot(lasting_key);
   Mr* region = slot < slots_.size() ? slots_[slot].region : nullptr;
   return region != nullptr && region->key == lasting_key ? region : nullptr;
+}
+
+bool MrTable::contains(const Mr* region) noexcept {
+  const std::lock_guard guard{lock_};
+  return std::ranges::find(slots_, region, &Slot::region) != slots_.end();
 }
 
 bool MrTable::empty() noexcept {

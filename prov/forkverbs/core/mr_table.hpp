@@ -50,6 +50,9 @@ class MrTable {
   void erase(uint32_t slot) noexcept;
   Mr* find(uint64_t lasting_key) const noexcept;
 
+  // Whether a region that may have been closed is still open. It is not read.
+  bool contains(const Mr* region) noexcept;
+
   bool empty() noexcept;
   void abandon() noexcept;
 

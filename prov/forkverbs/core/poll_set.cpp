@@ -32,8 +32,10 @@ PollSet::PollSet(Domain& domain, void* context) noexcept : Object{fid_operations
 int PollSet::poll(void** contexts, int count) noexcept {
   if (count < 0 || (contexts == nullptr && count > 0)) return -FI_EINVAL;
   int found = 0;
-  for (const Watched& each : watched_) {
-    if (found < count && each.pollable->poll()) contexts[found++] = each.handle->context;
+  // A source may let go of the domain's lock for a moment, and the list may then change.
+  for (size_t i = 0; i < watched_.size() && found < count; ++i) {
+    void* context = watched_[i].handle->context;
+    if (watched_[i].pollable->poll()) contexts[found++] = context;
   }
   return found;
 }

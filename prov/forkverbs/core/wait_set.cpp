@@ -4,6 +4,7 @@
 #include "base/clock.hpp"
 #include "core/counter.hpp"
 #include "core/cq.hpp"
+#include "core/eq.hpp"
 #include "core/op_table.hpp"
 
 namespace forkverbs::core {
@@ -89,6 +90,7 @@ int WaitSet::control(int command, void* argument) noexcept {
 Waitable* waitable_of(fid* handle) noexcept {
   if (auto* cq = object_if<Cq>(handle)) return cq;
   if (auto* counter = object_if<Counter>(handle)) return counter;
+  if (auto* eq = object_if<Eq>(handle)) return eq;
   return object_if<WaitSet>(handle);
 }
 

@@ -23,7 +23,8 @@ uint8_t read_depth(int device_limit) noexcept {
 }  // namespace
 
 Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
-                         ibv_qp_cap& capacity) noexcept {
+                         ibv_qp_cap& capacity, ibv_qp_type type) noexcept {
+  std::construct_at(&marks_);
   const ibv_device_attr& limits = domain.device().limits();
   incoming_reads_ = read_depth(limits.max_qp_rd_atom);
   outgoing_reads_ = read_depth(limits.max_qp_init_rd_atom);
@@ -35,7 +36,7 @@ Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_
                                   .recv_cq = receive_cq,
                                   .srq = shared_receives,
                                   .cap = asked,
-                                  .qp_type = IBV_QPT_RC};
+                                  .qp_type = type};
       ibv_qp* qp = ibv_create_qp(domain.pd().for_queues(), &attributes);
       if (qp != nullptr) capacity = attributes.cap;
       if (qp != nullptr || errno != EINVAL || asked.max_inline_data == 0) return qp;
@@ -119,6 +120,14 @@ void QueuePair::disconnect(CmId& id) noexcept {
   flush();
   // It fails if there never was a connection, or if the peer was first. Neither matters.
   if (id && id.get()->verbs != nullptr) rdma_disconnect(id.get());
+}
+
+Status choose_size(size_t& size, size_t usual, int limit, const char* attribute) noexcept {
+  const auto most = static_cast<size_t>(std::max(limit, 0));
+  if (size == 0) size = std::min(usual, most);
+  if (size <= most) return {};
+  FV_WARN(FI_LOG_EP_CTRL, "%s is %zu: lower it to the device's limit of %zu", attribute, size, most);
+  return fail(FI_EINVAL);
 }
 
 int error_of(ibv_wc_status status) noexcept {

@@ -16,7 +16,7 @@ class QueuePair {
   // Leaves it in the reset state. `capacity` comes back as granted, which may be less inline data than was
   // asked for, since no verb reports that limit.
   Status create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
-                ibv_qp_cap& capacity) noexcept;
+                ibv_qp_cap& capacity, ibv_qp_type type = IBV_QPT_RC) noexcept;
   void destroy() noexcept { qp_.reset(); }
 
   // Lets receives be posted. Without an id that is bound to the device, name the port.
@@ -52,6 +52,9 @@ class QueuePair {
   uint8_t incoming_reads_ = 0;
   uint8_t outgoing_reads_ = 0;
 };
+
+// Gives a queue's `size` its `usual` value if it is zero, and checks it against the device's `limit`.
+Status choose_size(size_t& size, size_t usual, int limit, const char* attribute) noexcept;
 
 // What a failed completion means, as a positive error code.
 int error_of(ibv_wc_status status) noexcept;

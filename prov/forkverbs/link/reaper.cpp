@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "link/reaper.hpp"
+
+#include <sys/timerfd.h>
+
+#include <algorithm>
+
+#include "base/settings.hpp"
+#include "link/queue_endpoint.hpp"
+
+namespace forkverbs::link {
+namespace {
+
+constexpr unsigned polls_per_look = 64;
+constexpr Milliseconds look_interval = 10;
+
+// The size that an application asks for is a guess, and ofi_rxm's is 262,144. We add queues as needed.
+constexpr size_t least_first_lane = 2048;
+constexpr size_t most_first_lane = 16384;
+constexpr size_t lane_growth = 4;
+
+constexpr size_t device_index = 0;
+constexpr size_t timer_index = 1;
+constexpr size_t first_followed_index = 2;
+
+}  // namespace
+
+Result<Reaper*> Reaper::of(core::Cq& cq) {
+  if (!cq.owned_source()) {
+    auto reaper = std::make_unique<Reaper>(cq);
+    FV_TRY(reaper->build());
+    cq.attach_as(*reaper);
+    cq.owned_source() = std::move(reaper);
+  }
+  return static_cast<Reaper*>(cq.owned_source().get());
+}
+
+Status Reaper::build() {
+  if (cq_.can_sleep()) {
+    if (const Status status = timer_.assign(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+        !status) {
+      return verbs::report_failure("create a timer", status.error());
+    }
+    FV_TRY(cq_.watch(timer_.get()));
+  }
+  watched_ = {{.fd = domain().device().event_fd(), .events = POLLIN}, {.fd = timer_.get(), .events = POLLIN}};
+  faults_seen_ = domain().device().fault_count();
+  schedule_round(coarse_now());
+  return {};
+}
+
+// In each round, every endpoint probes its peer if that has been silent since the last.
+void Reaper::schedule_round(Milliseconds now) noexcept {
+  const auto seconds = std::max<time_t>(1, static_cast<time_t>(settings.peer_timeout / 4));
+  next_round_ = now + seconds * 1000;
+  const itimerspec once{.it_value = {.tv_sec = seconds}};
+  if (timer_.get() >= 0) timerfd_settime(timer_.get(), 0, &once, nullptr);
+}
+
+void Reaper::abandon(bool /*torn*/) noexcept {
+  polled_.clear();
+  lanes_.clear();
+  followed_.clear();
+  last_failed_.reset();
+  until_look_ = polls_per_look;
+}
+
+Result<Reaper::Claim> Reaper::claim(size_t entries) {
+  const auto has_room = [=](const auto& lane) {
+    return lane->hardware.capacity() - lane->claimed >= entries;
+  };
+  if (const auto lane = std::ranges::find_if(lanes_, has_room); lane != lanes_.end()) {
+    return Claim{*lane, entries};
+  }
+  if (entries > static_cast<size_t>(domain().device().limits().max_cqe)) {
+    FV_WARN(FI_LOG_CQ, "no completion queue of this device holds %zu entries: use smaller queues", entries);
+    return fail(FI_EINVAL);
+  }
+  const size_t usual = lanes_.empty() ? std::clamp(cq_.attributes().size, least_first_lane, most_first_lane)
+                                      : lanes_.back()->hardware.capacity() * lane_growth;
+  FV_TRY(add_lane(std::max(entries, usual)));
+  return Claim{lanes_.back(), entries};
+}
+
+// Not every driver can resize a queue, so a full one gets a larger neighbour.
+Status Reaper::add_lane(size_t entries) {
+  lanes_.reserve(lanes_.size() + 1);
+  polled_.reserve(polled_.size() + 1);
+  auto lane = std::make_shared<Lane>();
+  const fi_cq_attr& asked = cq_.attributes();
+  const int vector = (asked.flags & FI_AFFINITY) != 0 ? asked.signaling_vector : 0;
+  FV_TRY(lane->hardware.create(domain(), entries, cq_.can_sleep(), vector));
+  FV_TRY(cq_.watch(lane->hardware.fd()));
+  // A thread may be asleep on the CQ already.
+  lane->hardware.arm();
+  polled_.push_back(lane->hardware.get());
+  lanes_.push_back(std::move(lane));
+  return {};
+}
+
+void Reaper::enrol(QueueEndpoint& endpoint) {
+  if (std::ranges::find(endpoints_, &endpoint) == endpoints_.end()) endpoints_.push_back(&endpoint);
+}
+
+void Reaper::withdraw(QueueEndpoint& endpoint) noexcept {
+  std::erase(endpoints_, &endpoint);
+  last_failed_.reset();
+}
+
+Status Reaper::follow(core::Eq& eq, int fd) {
+  if (const auto known = std::ranges::find(followed_, &eq, &Followed::eq); known != followed_.end()) {
+    ++known->users;
+    return {};
+  }
+  followed_.reserve(followed_.size() + 1);
+  watched_.reserve(watched_.size() + 1);
+  FV_TRY(cq_.watch(fd));
+  followed_.push_back({&eq, 1});
+  watched_.push_back({.fd = fd, .events = POLLIN});
+  return {};
+}
+
+void Reaper::unfollow(const core::Eq& eq) noexcept {
+  const auto known = std::ranges::find(followed_, &eq, &Followed::eq);
+  if (known == followed_.end() || --known->users != 0) return;
+  const auto watched = watched_.begin() + first_followed_index + (known - followed_.begin());
+  cq_.unwatch(watched->fd);
+  watched_.erase(watched);
+  followed_.erase(known);
+}
+
+void Reaper::drain() noexcept {
+  for (ibv_cq* hardware : polled_) {
+    while (reap(hardware) == batch) {
+    }
+  }
+}
+
+void Reaper::reap_failure(const ibv_wc& completion) noexcept {
+  if ((completion.wr_id & SendQueue::id_mark) != 0) {
+    SendQueue::fail(completion);
+  } else {
+    ReceiveQueue::complete_slowly(completion, cq_);
+  }
+  until_look_ = 1;
+  if (std::exchange(last_failed_, completion.qp_num) == completion.qp_num) return;
+  for (QueueEndpoint* endpoint : endpoints_) endpoint->note_failure(completion);
+}
+
+void Reaper::prepare_to_sleep() noexcept {
+  for (const auto& lane : lanes_) lane->hardware.arm();
+  drain();
+  look_around(coarse_now());
+}
+
+void Reaper::look_around_if_due() noexcept {
+  until_look_ = polls_per_look;
+  const Milliseconds now = coarse_now();
+  if (now >= next_look_ || alerted_.load(std::memory_order_relaxed)) look_around(now);
+}
+
+void Reaper::look_around(Milliseconds now) noexcept {
+  next_look_ = now + look_interval;
+  domain().cache().drop_unmapped();
+  verbs::Device& device = domain().device();
+  const bool stirred = poll(watched_.data(), watched_.size(), 0) > 0;
+  const bool round_is_due = now >= next_round_ || watched_[timer_index].revents != 0;
+  const auto has_trouble = [&] { return alerted_ || device.fault_count() != faults_seen_; };
+  if (!stirred && !round_is_due && !has_trouble()) return;
+
+  const core::Domain::Escalated control{domain()};
+  if (watched_[device_index].revents != 0) device.read_events();
+  for (size_t i = 0; i < followed_.size(); ++i) {
+    if (watched_[first_followed_index + i].revents != 0) followed_[i].eq->progress();
+  }
+  if (round_is_due) {
+    schedule_round(now);
+  } else if (!has_trouble()) {
+    return;
+  }
+  alerted_ = false;
+  faults_seen_ = device.fault_count();
+  last_failed_.reset();
+  for (QueueEndpoint* endpoint : endpoints_) endpoint->tend(round_is_due);
+}
+
+}  // namespace forkverbs::link

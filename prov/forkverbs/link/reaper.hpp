@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <poll.h>
+
+#include <vector>
+
+#include "core/eq.hpp"
+#include "link/hardware_cq.hpp"
+#include "link/receive_queue.hpp"
+
+namespace forkverbs::link {
+
+class QueueEndpoint;
+
+// Fills a CQ from the hardware queues of its MSG or DGRAM endpoints. Now and then it also looks for ended
+// connections and device faults, since an application may wait on the CQ and never read its EQ.
+class Reaper final : public core::Source, public core::Member {
+  struct Lane {
+    HardwareCq hardware;
+    size_t claimed = 0;
+  };
+
+ public:
+  // Room in a hardware queue for every completion that one work queue could ever have waiting.
+  class Claim {
+   public:
+    Claim() = default;
+    Claim(std::shared_ptr<Lane> lane, size_t entries) noexcept : lane_{std::move(lane)}, entries_{entries} {
+      lane_->claimed += entries;
+    }
+    Claim(Claim&&) = default;
+    Claim& operator=(Claim&& other) noexcept {
+      std::swap(lane_, other.lane_);
+      std::swap(entries_, other.entries_);
+      return *this;
+    }
+    ~Claim() {
+      if (lane_) lane_->claimed -= entries_;
+    }
+
+    // Null for an empty claim.
+    const HardwareCq* get() const noexcept { return lane_ ? &lane_->hardware : nullptr; }
+
+   private:
+    std::shared_ptr<Lane> lane_;
+    size_t entries_ = 0;
+  };
+
+  // The CQ's own, made at first use. This, claim(), enrol() and follow() may throw std::bad_alloc.
+  static Result<Reaper*> of(core::Cq& cq);
+  explicit Reaper(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} {}
+
+  Result<Claim> claim(size_t entries);
+
+  // Enrolling twice is harmless.
+  void enrol(QueueEndpoint& endpoint);
+  void withdraw(QueueEndpoint& endpoint) noexcept;
+
+  // Serves the EQ whenever `fd` is readable, until as many calls of unfollow(), or a fork.
+  Status follow(core::Eq& eq, int fd);
+  void unfollow(const core::Eq& eq) noexcept;
+
+  // Says, from any thread, that an endpoint needs tending.
+  void alert() noexcept { alerted_.store(true, std::memory_order_release); }
+
+  // Takes every completion that is waiting.
+  void drain() noexcept;
+
+  [[gnu::always_inline]] void progress() noexcept override {
+    for (ibv_cq* hardware : polled_) reap(hardware);
+    if (--until_look_ == 0) [[unlikely]]
+      look_around_if_due();
+  }
+
+  void prepare_to_sleep() noexcept override;
+  Status build() override;
+  void abandon(bool torn) noexcept override;
+
+ private:
+  static constexpr int batch = 32;
+
+  struct Followed {
+    core::Eq* eq;
+    size_t users;
+  };
+
+  [[gnu::always_inline]] int reap(ibv_cq* hardware) noexcept {
+    const int count = ibv_poll_cq(hardware, batch, completions_.data());
+    const ibv_wc* const end = completions_.data() + count;
+    for (const ibv_wc* completion = completions_.data(); completion < end; ++completion) {
+      if (completion->status != IBV_WC_SUCCESS) [[unlikely]] {
+        reap_failure(*completion);
+      } else if ((completion->wr_id & SendQueue::id_mark) != 0) {
+        SendQueue::complete(*completion, cq_);
+      } else {
+        ReceiveQueue::complete(*completion, cq_);
+      }
+    }
+    return count;
+  }
+
+  [[gnu::cold]] void reap_failure(const ibv_wc& completion) noexcept;
+  [[gnu::cold]] void look_around_if_due() noexcept;
+  void look_around(Milliseconds now) noexcept;
+  void schedule_round(Milliseconds now) noexcept;
+  Status add_lane(size_t entries);
+
+  core::Cq& cq_;
+  std::vector<ibv_cq*> polled_;
+  unsigned until_look_ = 1;
+  std::atomic<bool> alerted_{false};
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::vector<QueueEndpoint*> endpoints_;
+  // The queue pair of the last failed completion, whose endpoint already knows.
+  std::optional<uint32_t> last_failed_;
+
+  Milliseconds next_look_ = 0;
+  Milliseconds next_round_ = 0;
+  uint64_t faults_seen_ = 0;
+  // Wakes a sleeper for each round.
+  process::Descriptor timer_;
+  // The device's events, the timer, and then one for each followed EQ.
+  std::vector<pollfd> watched_;
+  std::vector<Followed> followed_;
+  std::array<ibv_wc, batch> completions_;
+};
+
+}  // namespace forkverbs::link

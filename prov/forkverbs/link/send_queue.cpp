@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "link/send_queue.hpp"
+
+#include <algorithm>
+
+namespace forkverbs::link {
+namespace {
+
+constexpr size_t longest_signal_interval = 32;
+
+}  // namespace
+
+void SendQueue::open(const Limits& limits, core::Cq& cq) {
+  // One slot is for a probe, and one tells a full ring from an empty one.
+  slots_.resize(limits.size + 2);
+  elements_.resize(std::max<size_t>(limits.parts, 1));
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    slots_[i] = {.queue = this, .next = &slots_[(i + 1) % slots_.size()]};
+  }
+  request_.sg_list = elements_.data();
+  cq_ = &cq;
+  limits_ = limits;
+  signal_interval_ = std::clamp<size_t>(limits.size / 2, 1, longest_signal_interval);
+  forget();
+}
+
+void SendQueue::forget() noexcept {
+  oldest_ = next_ = slots_.data();
+  room_ = limits_.size;
+  until_signal_ = signal_interval_;
+  probing_ = false;
+}
+
+void SendQueue::probe() noexcept {
+  if (std::exchange(probing_, true)) return;
+  push(nullptr, probe_flags);
+  ibv_send_wr empty{.wr_id = request_.wr_id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
+  ibv_send_wr* refused = nullptr;
+  if (const int result = ibv_post_send(qp_, &empty, &refused); result != 0) take_back(result);
+}
+
+int SendQueue::take_back(int result) noexcept {
+  const int error = post_error(result);
+  next_ = next_ == slots_.data() ? &slots_.back() : next_ - 1;
+  release(*next_, 0, IBV_WC_SUCCESS);
+  // It may have been the one that was to make room.
+  until_signal_ = 1;
+  return error;
+}
+
+// Reports `error`, or nothing if that is zero.
+void SendQueue::release(const Slot& slot, int error, ibv_wc_status status) noexcept {
+  if (slot.flags == probe_flags) {
+    probing_ = false;
+    return;
+  }
+  ++room_;
+  // An injected request has no context to report. Its failure ends the connection, which the EQ tells.
+  if ((slot.flags & core::no_context) != 0) return;
+  if (error == 0) {
+    cq_->unreserve();
+  } else {
+    cq_->fail({.op_context = slot.context, .flags = slot.flags & core::kind_flags}, error, status);
+  }
+}
+
+void SendQueue::retire_through(const Slot& last, ibv_wc_status status) noexcept {
+  for (; oldest_ != &last; oldest_ = oldest_->next) {
+    // Had this one succeeded, and been signalled, we would have heard.
+    const bool is_lost = (oldest_->flags & FI_COMPLETION) != 0;
+    release(*oldest_, is_lost ? FI_ECANCELED : 0, IBV_WC_SUCCESS);
+  }
+  oldest_ = last.next;
+  if (status == IBV_WC_SUCCESS && (last.flags & FI_COMPLETION) != 0) {
+    ++room_;
+    cq_->complete({.op_context = last.context, .flags = last.flags & core::kind_flags});
+  } else {
+    release(last, status == IBV_WC_SUCCESS ? 0 : error_of(status), status);
+  }
+}
+
+bool SendQueue::has_silent_work() const noexcept {
+  for (const Slot* slot = oldest_; slot != next_; slot = slot->next) {
+    if ((slot->flags & (FI_COMPLETION | core::no_context)) == 0) return true;
+  }
+  return false;
+}
+
+void SendQueue::write_off_silent_work() noexcept {
+  for (Slot* slot = oldest_; slot != next_; slot = slot->next) {
+    if ((slot->flags & (FI_COMPLETION | core::no_context)) != 0) continue;
+    slot->flags |= core::no_context;
+    cq_->unreserve();
+  }
+}
+
+void SendQueue::cancel(int error) noexcept {
+  for (; oldest_ != next_; oldest_ = oldest_->next) release(*oldest_, error, IBV_WC_SUCCESS);
+}
+
+}  // namespace forkverbs::link

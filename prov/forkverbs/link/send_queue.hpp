@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <vector>
+
+#include "core/cq.hpp"
+#include "core/mr.hpp"
+#include "core/request.hpp"
+#include "link/queue_pair.hpp"
+
+namespace forkverbs::link {
+
+// The key of one part of a buffer, which the application must have registered.
+[[gnu::always_inline]] inline int local_key(void* descriptor, uint32_t& key) noexcept {
+  core::Mr* region = core::Mr::of(descriptor);
+  if (region == nullptr) [[unlikely]]
+    return -FI_EINVAL;
+  if (const Status status = region->make_current(); !status) [[unlikely]]
+    return status.error();
+  key = region->lkey();
+  return 0;
+}
+
+// What is in flight on a queue pair's send queue, in order. One completion retires all earlier requests,
+// so a request is signalled only if the application is owed an entry, or if room must be made.
+class SendQueue {
+ public:
+  // A work request's id is the address of its slot, with this added.
+  static constexpr uint64_t id_mark = 1;
+
+  struct Limits {
+    size_t size;
+    size_t parts;
+    size_t inline_length;
+    size_t length;
+  };
+
+  SendQueue() = default;
+  SendQueue(const SendQueue&) = delete;
+  SendQueue& operator=(const SendQueue&) = delete;
+
+  // Starts empty. The queue pair needs room for one more than `limits.size`. May throw std::bad_alloc.
+  void open(const Limits& limits, core::Cq& cq);
+  void start(ibv_qp* qp) noexcept { qp_ = qp; }
+
+  // The caller sets what its opcode needs, such as a remote address, before post().
+  ibv_send_wr& request() noexcept { return request_; }
+  bool is_full() const noexcept { return room_ == 0; }
+
+  // The queue is not full.
+  [[gnu::always_inline]] ssize_t post(ibv_wr_opcode opcode, const core::Message& message) noexcept {
+    if (const int error = describe(opcode, message); error != 0) [[unlikely]]
+      return error;
+    const bool has_context = (message.flags & core::no_context) == 0;
+    if (has_context && !cq_->reserve()) [[unlikely]]
+      return -FI_EAGAIN;
+    if ((message.flags & FI_COMPLETION) != 0) [[likely]] {
+      request_.send_flags |= IBV_SEND_SIGNALED;
+    } else if (--until_signal_ == 0) {
+      request_.send_flags |= IBV_SEND_SIGNALED;
+      until_signal_ = signal_interval_;
+    }
+    push(message.context, message.flags);
+    --room_;
+    ibv_send_wr* refused;
+    const int result = ibv_post_send(qp_, &request_, &refused);
+    return result == 0 ? 0 : take_back(result);
+  }
+
+  // Posts a write of no bytes, which the peer's NIC answers by itself, unless one is in flight.
+  void probe() noexcept;
+
+  [[gnu::always_inline]] static void complete(const ibv_wc& completion, core::Cq& cq) noexcept {
+    const Slot* slot = slot_of(completion);
+    SendQueue& queue = *slot->queue;
+    if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
+      return queue.retire_through(*slot, IBV_WC_SUCCESS);
+    queue.oldest_ = slot->next;
+    ++queue.room_;
+    cq.complete({.op_context = slot->context, .flags = slot->flags & core::kind_flags});
+  }
+
+  static void fail(const ibv_wc& completion) noexcept {
+    const Slot* slot = slot_of(completion);
+    slot->queue->retire_through(*slot, completion.status);
+  }
+
+  // Whether a request with a context may have succeeded without our hearing of it.
+  bool has_silent_work() const noexcept;
+  // Takes such requests to have succeeded, as a datagram may be said to.
+  void write_off_silent_work() noexcept;
+
+  // Fails all that is in flight, which the device can no longer complete.
+  void cancel(int error) noexcept;
+
+  // Drops what is in flight, unread.
+  void forget() noexcept;
+
+ private:
+  struct Slot {
+    SendQueue* queue;
+    Slot* next;
+    void* context;
+    uint64_t flags;
+  };
+
+  static constexpr uint64_t probe_flags = core::no_context;
+
+  static const Slot* slot_of(const ibv_wc& completion) noexcept {
+    return reinterpret_cast<const Slot*>(completion.wr_id - id_mark);
+  }
+
+  [[gnu::always_inline]] int describe(ibv_wr_opcode opcode, const core::Message& message) noexcept {
+    if (message.iov.size() > 1 && message.iov.size() > limits_.parts) return -FI_EINVAL;
+    const size_t length = total_length(message.iov);
+    const bool is_outgoing = opcode < IBV_WR_RDMA_READ;
+    const bool is_inline = is_outgoing && length <= limits_.inline_length;
+    if (!is_inline && (length > limits_.length || (is_outgoing && (message.flags & FI_INJECT) != 0))) {
+      return -FI_EMSGSIZE;
+    }
+    int count = 0;
+    for (size_t i = 0; i < message.iov.size(); ++i) {
+      const iovec part = message.iov[i];
+      // Some devices take a length of zero to mean 2 GiB.
+      if (part.iov_len == 0) [[unlikely]]
+        continue;
+      if (part.iov_base == nullptr) [[unlikely]]
+        return -FI_EINVAL;
+      ibv_sge& element = request_.sg_list[count++];
+      element.addr = reinterpret_cast<uintptr_t>(part.iov_base);
+      element.length = static_cast<uint32_t>(part.iov_len);
+      if (is_inline) continue;
+      if (const int error = local_key(message.descriptor(i), element.lkey); error != 0) return error;
+    }
+    request_.num_sge = count;
+    request_.opcode = opcode;
+    request_.send_flags = is_inline ? IBV_SEND_INLINE : 0;
+    return 0;
+  }
+
+  void push(void* context, uint64_t flags) noexcept {
+    Slot* slot = std::exchange(next_, next_->next);
+    slot->context = context;
+    slot->flags = flags;
+    request_.wr_id = reinterpret_cast<uintptr_t>(slot) + id_mark;
+  }
+
+  // Undoes the last push, and returns the error that the driver meant.
+  [[gnu::cold]] int take_back(int result) noexcept;
+  void retire_through(const Slot& last, ibv_wc_status status) noexcept;
+  void release(const Slot& slot, int error, ibv_wc_status status) noexcept;
+
+  ibv_qp* qp_ = nullptr;
+  core::Cq* cq_ = nullptr;
+  Slot* oldest_ = nullptr;
+  Slot* next_ = nullptr;
+  size_t room_ = 0;
+  size_t until_signal_ = 1;
+  size_t signal_interval_ = 1;
+  Limits limits_{};
+  ibv_send_wr request_{};
+  bool probing_ = false;
+  std::vector<Slot> slots_;
+  std::vector<ibv_sge> elements_;
+};
+
+}  // namespace forkverbs::link

@@ -1,0 +1,31 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <boost/container/static_vector.hpp>
+#include <cstddef>
+#include <span>
+
+#include "base/socket_address.hpp"
+
+// The private data of connection messages, as the stock verbs provider lays it out: a length byte and then
+// the application's data, since some transports pad the message. Between AF_IB addresses a request starts
+// with the header that the kernel would add for IP ones.
+namespace forkverbs::msg {
+
+using Bytes = std::span<const std::byte>;
+
+// What is left of the smallest message, a request.
+inline constexpr size_t max_cm_data = 55;
+inline constexpr size_t ib_header_size = 36;
+
+using CmMessage = boost::container::static_vector<std::byte, ib_header_size + 1 + max_cm_data>;
+
+// `data` is no longer than max_cm_data.
+CmMessage encode_request(Bytes data, const SocketAddress& source, const SocketAddress& destination) noexcept;
+CmMessage encode_answer(Bytes data) noexcept;
+
+// The application's part of a message from anyone. It lies within `message`, whatever that claims.
+Bytes decode_request(Bytes message, int family) noexcept;
+Bytes decode_answer(Bytes message) noexcept;
+
+}  // namespace forkverbs::msg
