@@ -42,10 +42,7 @@ void run_scenario(Session& session, const std::string& scenario) {
   if (name == "fork") return time_forks(session, value);
   if (name == "time") return time_traffic(session, FI_EP_RDM);
   if (name == "msg-time") return time_traffic(session, FI_EP_MSG);
-  for (const Pattern& pattern : patterns()) {
-    if (name == pattern.name) return session.measure(pattern);
-  }
-  fail("there is no such scenario");
+  session.measure(find_pattern(name));
 }
 
 // The kernel's half of Soft-RoCE then finishes its work before this process polls for it.

@@ -6,6 +6,8 @@ namespace {
 
 constexpr size_t crowd = 10'000;
 constexpr size_t rounds = 32;
+// A match that costs this many instructions is slow to count, and needs no averaging.
+constexpr double linear_search = 50'000;
 constexpr Setup deep{.caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, .receive_depth = 16'384};
 
 // Both MPIs name the source, keep the user's tag in the low bits, and ignore their own protocol bits.
@@ -35,7 +37,7 @@ void measure_match(Session& session, const std::string& figure, const Mask& mask
     traffic.await(client);
     if (unexpected) traffic.visit(server);
   };
-  session.measure(figure, 1, rounds, [&] {
+  const auto round = [&] {
     fabric_of(traffic).set_match(mask.match(++tag));
     traffic.stamp(client, 1, small_size);
     if (unexpected) send();
@@ -43,7 +45,12 @@ void measure_match(Session& session, const std::string& figure, const Mask& mask
     if (!unexpected) send();
     traffic.await(server);
     traffic.verify(server, 1, small_size);
-  });
+  };
+  round();
+  session.meter().set_hurried(false);
+  session.meter().start();
+  round();
+  session.measure(figure, 1, session.meter().stop("trial") < linear_search ? rounds : 1, round);
 }
 
 }  // namespace

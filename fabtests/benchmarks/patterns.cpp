@@ -106,6 +106,13 @@ std::span<const Pattern> patterns() {
   return all_patterns;
 }
 
+const Pattern& find_pattern(const std::string& name) {
+  for (const Pattern& pattern : all_patterns) {
+    if (name == pattern.name) return pattern;
+  }
+  fail("there is no scenario called '" + name + "'");
+}
+
 FabricTransport& fabric_of(const Traffic& traffic) {
   auto* fabric = dynamic_cast<FabricTransport*>(&traffic.transport());
   require(fabric != nullptr, "only a libfabric provider can do this");

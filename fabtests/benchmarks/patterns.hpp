@@ -23,6 +23,7 @@ struct Pattern {
 
 // Those with the same setup are neighbours.
 std::span<const Pattern> patterns();
+const Pattern& find_pattern(const std::string& name);
 
 // Throws unless the traffic goes through libfabric.
 FabricTransport& fabric_of(const Traffic& traffic);

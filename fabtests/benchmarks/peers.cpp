@@ -79,7 +79,7 @@ class Hub {
   }
 
   double cost_of_empty_poll() {
-    constexpr size_t polls = 64;
+    constexpr size_t polls = 32;
     for (size_t i = 0; i < polls; ++i) poll();
     const StoppedClock clock;
     poll();

@@ -7,6 +7,8 @@
 #include <netdb.h>
 #include <ucp/api/ucp.h>
 
+#include <utility>
+
 #include "fabtests/benchmarks/command_line.hpp"
 
 namespace fabtests::bench {
