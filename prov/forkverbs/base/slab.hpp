@@ -36,7 +36,8 @@ class Slab {
   struct Cell {
     Cell* next;
   };
-  static_assert(sizeof(T) >= sizeof(Cell) && alignof(T) >= alignof(Cell));
+  static_assert(sizeof(T) >= sizeof(Cell));
+  static_assert(alignof(T) >= alignof(Cell));
 
   struct Block {
     Block* next;

@@ -36,7 +36,7 @@ class MemoryReader {
   }
 
  private:
-  int fd_ = open("/proc/self/mem", O_RDONLY | O_CLOEXEC | O_LARGEFILE);
+  int fd_ = open64("/proc/self/mem", O_RDONLY | O_CLOEXEC);
 };
 
 // The stack that the child runs on until its holes are filled.
