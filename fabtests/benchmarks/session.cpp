@@ -71,6 +71,7 @@ void Session::measure(const std::string& figure, size_t count, size_t rounds,
             "memory was registered in steady state: the cache is off, or missed");
     const VerbsCalls& calls = VerbsSpy::calls();
     report(figure, instructions / messages);
+    report(figure + ".messages", messages);
     report(figure + ".posts", static_cast<double>(calls.send_posts + calls.receive_posts) / messages);
     report(figure + ".polls", static_cast<double>(calls.polls) / messages);
     traffic.set_settling(Traffic::yield);
