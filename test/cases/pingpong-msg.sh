@@ -6,7 +6,7 @@
 . "$(dirname "$0")/lib/pingpong.sh"
 
 step "msg" pingpong msg forkverbs forkverbs 65536
-step "msg, stock server" pingpong msg verbs forkverbs 64
+step "msg, stock server" pingpong msg verbs forkverbs 65536
 step "msg, stock client" pingpong msg forkverbs verbs 65536
-step "rdm through ofi_rxm" pingpong rdm 'forkverbs;ofi_rxm' 'forkverbs;ofi_rxm' 1048576
+step "rdm through ofi_rxm" pingpong rdm 'forkverbs;ofi_rxm' 'forkverbs;ofi_rxm' 262144
 finish

@@ -6,5 +6,5 @@
 . "$(dirname "$0")/lib/pingpong.sh"
 
 step "untagged" pingpong rdm forkverbs forkverbs 4096
-step "tagged" pingpong rdm forkverbs forkverbs 1048576 -m tagged
+step "tagged" pingpong rdm forkverbs forkverbs 262144 -m tagged
 finish

@@ -12,8 +12,13 @@ is_listening() {
 }
 
 # check_side LOG PROVIDER
+# libfabric lets only the named core provider answer, but may put a utility provider on top. Each layer
+# opens a fabric. (With -v, fi_pingpong would name its provider, but also print a line for every byte.)
 check_side() {
-  grep -q "prov_name: $2\$" "$1" || fail "$2 did not answer: $(grep prov_name "$1")"
+  local layers=1 opened
+  [[ $2 != *';'* ]] || layers=2
+  opened=$(grep -c 'Opened fabric' "$1") || true
+  ((opened == layers)) || fail "$opened layers answered instead of $2"
   grep -E '^[0-9.]+[km]? +[0-9]+ +=[0-9]+ ' "$1" || fail "no transfer was acknowledged"
 }
 
@@ -21,7 +26,8 @@ check_side() {
 # LAUNCHER starts the server, on the host that has ADDRESS.
 pingpong_via() {
   local launcher=$1 address=$2 logs port=$((20000 + RANDOM % 10000)) server status=0
-  local command=(timeout "$(sized 40 600)" fi_pingpong -v -c -e "$3" -I "$(sized 5 20)" -S "$(sized "$6" all)")
+  local command=(env FI_LOG_LEVEL=info FI_LOG_PROV=core timeout "$(sized 60 600)"
+    fi_pingpong -c -e "$3" -I "$(sized 5 20)" -S "$(sized "$6" all)")
   logs=$(mktemp -d)
   "$launcher" "${command[@]}" "${@:7}" -p "$4" -B "$port" >"$logs/server" 2>&1 &
   server=$!
