@@ -26,6 +26,13 @@ inline size_t total_length(IovList list) noexcept {
   return total;
 }
 
+inline bool has_null_part(IovList list) noexcept {
+  for (const iovec& part : list) {
+    if (part.iov_base == nullptr && part.iov_len != 0) return true;
+  }
+  return false;
+}
+
 // Calls `visit(index, start, length)` for each piece of the `length` bytes at `offset` that the list has.
 template <class Visit>
 void for_each_piece(IovList list, size_t offset, size_t length, Visit visit) noexcept {

@@ -12,8 +12,8 @@ namespace forkverbs::process {
 // Every lock of the provider, in the order of taking. A fork takes them all, so a child inherits none held.
 enum class Rank {
   control,      // opening, binding, reviving and closing objects
-  events,       // one per event queue
   domain,       // one per domain: its data path
+  events,       // one per event queue
   table,        // one per address vector and key table, which any thread may change
   cache,        // one per registration cache
   rdma_core,    // our control calls into rdma-core, whose own locks know nothing of fork

@@ -3,6 +3,7 @@
 
 #include "core/domain.hpp"
 #include "msg/open.hpp"
+#include "rdm/open.hpp"
 
 namespace forkverbs::provider {
 namespace {
@@ -10,7 +11,17 @@ namespace {
 Result<fid_ep*> open_endpoint(core::Domain& domain, const fi_info& info, void* context) {
   switch (domain.endpoint_type()) {
     case FI_EP_MSG: return msg::open_endpoint(domain, info, context);
+    case FI_EP_RDM: return rdm::open_endpoint(domain, info, context);
     default: return fail(FI_ENOSYS);
+  }
+}
+
+int query_atomic(core::Domain& domain, fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,
+                 uint64_t flags) {
+  switch (domain.endpoint_type()) {
+    case FI_EP_MSG: return msg::query_atomic(domain, datatype, op, attributes, flags);
+    case FI_EP_RDM: return rdm::query_atomic(domain, datatype, op, attributes, flags);
+    default: return -FI_EOPNOTSUPP;
   }
 }
 
@@ -20,7 +31,7 @@ constinit const core::Transports transports{
     .open_endpoint = open_endpoint,
     .open_passive_endpoint = msg::open_passive_endpoint,
     .open_shared_receive = msg::open_shared_receive,
-    .query_atomic = msg::query_atomic,
+    .query_atomic = query_atomic,
 };
 
 }  // namespace forkverbs::provider

@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "rdm/handshake.hpp"
+
+namespace forkverbs::rdm::wire {
+
+DecodedHello decode_hello(Bytes data) noexcept {
+  // The mark and the versions open every hello, whatever follows them in another version.
+  const auto opening = decode_refusal(data);
+  if (!opening) return {std::nullopt, Reason::foreign};
+  if (opening->oldest_version > version || opening->newest_version < version)
+    return {std::nullopt, Reason::no_common_version};
+  if (data.size() < sizeof(Hello)) return {std::nullopt, Reason::foreign};
+  return {load<Hello>(data.data()), {}};
+}
+
+std::optional<Refusal> decode_refusal(Bytes data) noexcept {
+  if (data.size() < sizeof(Refusal)) return std::nullopt;
+  const auto refusal = load<Refusal>(data.data());
+  return refusal.mark == magic ? std::optional{refusal} : std::nullopt;
+}
+
+Decision decide(uint64_t own_incarnation, const Standing& standing, const Hello& request) noexcept {
+  if (request.incarnation == own_incarnation) return Decision::accept_self;
+  switch (standing.state) {
+    case Standing::State::asking:
+      return request.incarnation > own_incarnation ? Decision::accept : Decision::crossed;
+    case Standing::State::joined:
+      return request.incarnation == standing.incarnation && request.attempt <= standing.attempt
+                 ? Decision::duplicate
+                 : Decision::replace;
+    default: return Decision::accept;
+  }
+}
+
+}  // namespace forkverbs::rdm::wire

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "base/slab.hpp"
+#include "rdm/limits.hpp"
+#include "rdm/matcher.hpp"
+#include "rdm/peer.hpp"
+#include "rdm/reporter.hpp"
+
+namespace forkverbs::rdm {
+
+// What a sender says of a message.
+struct Envelope {
+  // FI_TAGGED and FI_REMOTE_CQ_DATA.
+  uint64_t flags;
+  uint64_t tag;
+  uint64_t data;
+  size_t length;
+};
+
+struct Receive : PostedQueue::Entry {
+  void* context;
+  uint64_t flags;
+  size_t capacity;
+  size_t part_count;
+  std::array<iovec, max_parts> parts;
+  std::array<void*, max_parts> descriptors;
+
+  // A multi-receive buffer gives out a piece for each message, and is released after the last has ended.
+  Receive* buffer_of_piece = nullptr;
+  uint32_t open_pieces = 0;
+  // Why the buffer was withdrawn while pieces were open.
+  int withdrawn_for = 0;
+  // It gives out no more pieces.
+  bool is_spent = false;
+
+  IovList iov() const noexcept { return {parts.data(), part_count}; }
+};
+
+// The application's receives. They are plain memory, so those that no message has matched stay posted in a
+// child, on its own copies of the buffers.
+class Inbox {
+ public:
+  Inbox(Reporter& reporter, bool reports_strangers) noexcept
+      : reporter_{reporter}, reports_strangers_{reports_strangers} {}
+
+  // Null if memory has run out. The receive then ends in exactly one of complete(), fail() and withdraw().
+  Receive* accept(const core::Message& request, const Pattern& pattern) noexcept {
+    Receive* receive = create(request.context, request.flags);
+    if (receive == nullptr) [[unlikely]]
+      return nullptr;
+    receive->pattern = pattern;
+    receive->capacity = total_length(request.iov);
+    receive->part_count = request.iov.size();
+    for (size_t i = 0; i < request.iov.size(); ++i) {
+      receive->parts[i] = request.iov[i];
+      receive->descriptors[i] = request.descriptor(i);
+    }
+    return receive;
+  }
+
+  // Withdraws the receive if it cannot be posted.
+  [[nodiscard]] bool post(Receive& receive) noexcept {
+    PostedQueue& posted = queue(receive.flags);
+    if (posted.size() < max_posted_receives && posted.push(receive)) [[likely]]
+      return true;
+    withdraw(receive);
+    return false;
+  }
+
+  Receive* find(const Envelope& envelope, fi_addr_t source) noexcept {
+    return static_cast<Receive*>(queue(envelope.flags).find({source, envelope.tag}));
+  }
+
+  // Takes a posted receive for a message, or a piece of a multi-receive buffer. Null if memory has run out.
+  Receive* take(Receive& posted, size_t length) noexcept {
+    if ((posted.flags & FI_MULTI_RECV) != 0) [[unlikely]]
+      return take_piece(posted, length);
+    queue(posted.flags).remove(posted);
+    return &posted;
+  }
+
+  // The message is in the buffer, or as much of it as fits.
+  void complete(Receive& receive, const Envelope& envelope, const Peer& sender) noexcept {
+    const fi_cq_tagged_entry entry = entry_for(receive, envelope);
+    if (receive.buffer_of_piece != nullptr || envelope.length > receive.capacity ||
+        (reports_strangers_ && sender.index == FI_ADDR_NOTAVAIL)) [[unlikely]] {
+      return end(receive, entry, &sender, 0);
+    }
+    reporter_.receive_succeeded(entry, sender.index, (receive.flags & FI_COMPLETION) != 0);
+    receives_.destroy(&receive);
+  }
+
+  [[gnu::cold]] void fail(Receive& receive, int error) noexcept;
+  void withdraw(Receive& receive) noexcept;
+
+  // False if no posted receive has this context.
+  bool cancel(void* context) noexcept;
+  void fail_posted(Receive& posted, int error) noexcept;
+  void fail_all(int error) noexcept;
+
+  size_t& min_multi_receive() noexcept { return min_multi_receive_; }
+
+ private:
+  PostedQueue& queue(uint64_t flags) noexcept { return (flags & FI_TAGGED) != 0 ? tagged_ : untagged_; }
+
+  Receive* create(void* context, uint64_t flags) noexcept {
+    if (!reporter_.accept_receive()) [[unlikely]]
+      return nullptr;
+    Receive* receive = receives_.create();
+    if (receive == nullptr) [[unlikely]] {
+      reporter_.withdraw_receive();
+      return nullptr;
+    }
+    receive->context = context;
+    receive->flags = flags;
+    return receive;
+  }
+
+  static fi_cq_tagged_entry entry_for(const Receive& receive, const Envelope& envelope) noexcept {
+    return {.op_context = receive.context,
+            .flags = (receive.flags & core::kind_flags) | envelope.flags,
+            .len = envelope.length,
+            .buf = receive.part_count != 0 ? receive.parts[0].iov_base : nullptr,
+            .data = envelope.data,
+            .tag = envelope.tag};
+  }
+
+  Receive* take_piece(Receive& buffer, size_t length) noexcept;
+  void end(Receive& receive, fi_cq_tagged_entry entry, const Peer* sender, int error) noexcept;
+
+  Reporter& reporter_;
+  bool reports_strangers_;
+  size_t min_multi_receive_ = 16384;
+  Slab<Receive> receives_;
+  PostedQueue tagged_;
+  PostedQueue untagged_;
+};
+
+}  // namespace forkverbs::rdm

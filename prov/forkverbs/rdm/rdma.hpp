@@ -1,0 +1,23 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "rdm/link.hpp"
+
+// The NIC's own reads and writes, for RMA and for fetching announced messages.
+namespace forkverbs::rdm {
+
+class Engine;
+
+// Gives an operation its buffers, and keys for those that the NIC can use with `ibv_access`: from their
+// descriptors, or from the cache if they are at least `worth_registering` long. A part that gets none is
+// copied. It fails only for a descriptor whose inherited memory is gone.
+Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
+                      int ibv_access, size_t worth_registering) noexcept;
+
+// A step of the Sender: posts the operation's reads or writes, and then any notice that the peer is owed.
+bool post_rdma(Engine& engine, Link& link, Operation& operation) noexcept;
+
+// The answer to a key query. False if it is malformed.
+bool hear_key(Engine& engine, Operation& operation, int error, wire::Bytes key) noexcept;
+
+}  // namespace forkverbs::rdm

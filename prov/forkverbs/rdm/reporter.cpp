@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "rdm/reporter.hpp"
+
+namespace forkverbs::rdm {
+
+Status Reporter::bind(core::Counter& bound, uint64_t flags) noexcept {
+  constexpr std::array<uint64_t, kind_count> flag_of{FI_SEND, FI_READ,        FI_WRITE,
+                                                     FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE};
+  uint64_t unknown = flags;
+  for (size_t kind = 0; kind < kind_count; ++kind) {
+    if ((flags & flag_of[kind]) != 0 && counters_[kind]) return fail(FI_EINVAL);
+    unknown &= ~flag_of[kind];
+  }
+  if (flags == 0 || unknown != 0) return fail(FI_EBADFLAGS);
+  for (size_t kind = 0; kind < kind_count; ++kind) {
+    if ((flags & flag_of[kind]) != 0) counters_[kind] = core::Use{bound};
+  }
+  counted_kinds_ |= flags & (FI_SEND | FI_READ | FI_WRITE);
+  return {};
+}
+
+void Reporter::transmit_failed(void* context, uint64_t flags, int error, int provider_error) noexcept {
+  if (mode_ == Mode::closing) return withdraw_transmit(flags);
+  // A child cannot tell whether a transmit that nobody waits for ended long ago, and its context with it.
+  if ((flags & FI_COMPLETION) != 0 || (mode_ == Mode::normal && tx_cq_->reserve())) {
+    tx_cq_->fail({.op_context = context, .flags = flags & core::kind_flags}, error, provider_error);
+  }
+  if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(false);
+}
+
+void Reporter::receive_failed(const fi_cq_tagged_entry& entry, int error, size_t overflow) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  rx_cq_->fail(entry, error, 0, overflow);
+  if (core::Counter* receives = counter(receive)) receives->count(false);
+}
+
+void Reporter::received_from_stranger(const fi_cq_tagged_entry& entry, const SocketAddress& sender) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  rx_cq_->fail_unknown_source(entry, sender);
+  if (core::Counter* receives = counter(receive)) receives->count(true);
+}
+
+void Reporter::tell(const fi_cq_tagged_entry& entry, fi_addr_t source, int error) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  error == 0 ? rx_cq_->complete(entry, source) : rx_cq_->fail(entry, error);
+}
+
+}  // namespace forkverbs::rdm
