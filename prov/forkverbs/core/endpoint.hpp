@@ -65,6 +65,12 @@ class Endpoint : public Object<fid_ep, FI_CLASS_EP>, public Member {
   Direction rx_;
 };
 
+// fi_getopt or fi_setopt for an endpoint that has no options.
+template <class... Args>
+int no_such_option(Args... /*arguments*/) noexcept {
+  return -FI_ENOPROTOOPT;
+}
+
 // fi_getopt and fi_setopt for an option of type T.
 template <class T>
 int get_option(T value, void* buffer, size_t* length) noexcept {

@@ -148,7 +148,7 @@ constinit fi_ops Endpoint::fid_operations = [] {
 constinit fi_ops_ep Endpoint::endpoint_operations = [] {
   auto table = core::unsupported<fi_ops_ep>();
   table.getopt = get_option;
-  table.setopt = set_option;
+  table.setopt = core::no_such_option;
   return table;
 }();
 

@@ -44,11 +44,6 @@ int get_option(fid* /*handle*/, int level, int name, void* value, size_t* length
   return core::get_option(max_cm_data, value, length);
 }
 
-int set_option(fid* /*handle*/, int /*level*/, int /*name*/, const void* /*value*/,
-               size_t /*length*/) noexcept {
-  return -FI_ENOPROTOOPT;
-}
-
 Result<Bytes> checked_cm_data(const void* data, size_t length) noexcept {
   if (length <= max_cm_data && (data != nullptr || length == 0)) {
     return Bytes{static_cast<const std::byte*>(data), length};
@@ -190,7 +185,7 @@ constinit fi_ops Listener::fid_operations = [] {
 constinit fi_ops_ep Listener::endpoint_operations = [] {
   auto table = core::unsupported<fi_ops_ep>();
   table.getopt = get_option;
-  table.setopt = set_option;
+  table.setopt = core::no_such_option;
   return table;
 }();
 

@@ -49,7 +49,6 @@ class Listener final : public core::Object<fid_pep, FI_CLASS_PEP>, public Party 
 
 // What passive and active endpoints share.
 int get_option(fid* handle, int level, int name, void* value, size_t* length) noexcept;
-int set_option(fid* handle, int level, int name, const void* value, size_t length) noexcept;
 Result<Bytes> checked_cm_data(const void* data, size_t length) noexcept;
 // Empty if the fi_info has none.
 Result<SocketAddress> source_of(const fi_info& info) noexcept;

@@ -2,6 +2,7 @@
 #include "provider/transports.hpp"
 
 #include "core/domain.hpp"
+#include "dgram/open.hpp"
 #include "msg/open.hpp"
 #include "rdm/open.hpp"
 
@@ -12,6 +13,7 @@ Result<fid_ep*> open_endpoint(core::Domain& domain, const fi_info& info, void* c
   switch (domain.endpoint_type()) {
     case FI_EP_MSG: return msg::open_endpoint(domain, info, context);
     case FI_EP_RDM: return rdm::open_endpoint(domain, info, context);
+    case FI_EP_DGRAM: return dgram::open_endpoint(domain, info, context);
     default: return fail(FI_ENOSYS);
   }
 }
@@ -32,6 +34,7 @@ constinit const core::Transports transports{
     .open_passive_endpoint = msg::open_passive_endpoint,
     .open_shared_receive = msg::open_shared_receive,
     .query_atomic = query_atomic,
+    .datagram_addresses = &dgram::addresses,
 };
 
 }  // namespace forkverbs::provider
