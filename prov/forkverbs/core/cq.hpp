@@ -52,6 +52,20 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
     ops = sources().size() == 1 || ops == direct ? direct : general_operations();
   }
 
+  // Lets the only source serve fi_cq_read. While no entry is queued, it may then hand completions straight
+  // to the reader, and unreserve them. Otherwise it calls read().
+  void serve_reads_with(decltype(fi_ops_cq::read) entry) noexcept {
+    own_operations_ = *ops;
+    own_operations_.read = entry;
+    ops = &own_operations_;
+  }
+  bool is_empty() const noexcept { return entries_.empty(); }
+
+  template <class S>
+  ssize_t read(void* buffer, size_t count) noexcept {
+    return read_from<S>(buffer, count, nullptr);
+  }
+
   // A source that several endpoints share and that lasts as long as the CQ, such as a hardware queue.
   std::unique_ptr<Source>& owned_source() noexcept { return owned_source_; }
 
@@ -65,11 +79,6 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
     int error;
     int provider_error;
   };
-
-  template <class S>
-  ssize_t read(void* buffer, size_t count) noexcept {
-    return read_from<S>(buffer, count, nullptr);
-  }
 
   template <class S>
   [[gnu::always_inline]] ssize_t read_from(void* buffer, size_t count, fi_addr_t* sources) noexcept {
@@ -139,6 +148,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   Ring<SocketAddress> unknown_senders_;
   SocketAddress reported_sender_;
   std::unique_ptr<Source> owned_source_;
+  fi_ops_cq own_operations_{};
 };
 
 template <class S, class Guard>

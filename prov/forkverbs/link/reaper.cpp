@@ -23,6 +23,17 @@ constexpr size_t device_index = 0;
 constexpr size_t timer_index = 1;
 constexpr size_t first_followed_index = 2;
 
+bool is_send(const ibv_wc& completion) noexcept {
+  return (completion.wr_id & SendQueue::id_mark) != 0;
+}
+
+[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion, fi_cq_tagged_entry& entry) noexcept {
+  if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
+    return false;
+  return is_send(completion) ? SendQueue::complete_plainly(completion, entry)
+                             : ReceiveQueue::complete_plainly(completion, entry);
+}
+
 }  // namespace
 
 Result<Reaper*> Reaper::of(core::Cq& cq) {
@@ -31,6 +42,9 @@ Result<Reaper*> Reaper::of(core::Cq& cq) {
     FV_TRY(reaper->build());
     cq.attach_as(*reaper);
     cq.owned_source() = std::move(reaper);
+    const fi_cq_format format = cq.attributes().format;
+    cq.serve_reads_with(cq.domain().is_thread_safe() ? read_entry<core::Domain::Locked>(format)
+                                                     : read_entry<core::Domain::Unlocked>(format));
   }
   return static_cast<Reaper*>(cq.owned_source().get());
 }
@@ -58,7 +72,7 @@ void Reaper::schedule_round(Milliseconds now) noexcept {
 }
 
 void Reaper::abandon(bool /*torn*/) noexcept {
-  polled_.clear();
+  only_lane_ = nullptr;
   lanes_.clear();
   followed_.clear();
   last_failed_.reset();
@@ -85,7 +99,6 @@ Result<Reaper::Claim> Reaper::claim(size_t entries) {
 // Not every driver can resize a queue, so a full one gets a larger neighbour.
 Status Reaper::add_lane(size_t entries) {
   lanes_.reserve(lanes_.size() + 1);
-  polled_.reserve(polled_.size() + 1);
   auto lane = std::make_shared<Lane>();
   const fi_cq_attr& asked = cq_.attributes();
   const int vector = (asked.flags & FI_AFFINITY) != 0 ? asked.signaling_vector : 0;
@@ -93,7 +106,7 @@ Status Reaper::add_lane(size_t entries) {
   FV_TRY(cq_.watch(lane->hardware.fd()));
   // A thread may be asleep on the CQ already.
   lane->hardware.arm();
-  polled_.push_back(lane->hardware.get());
+  only_lane_ = lanes_.empty() ? lane->hardware.get() : nullptr;
   lanes_.push_back(std::move(lane));
   return {};
 }
@@ -129,19 +142,76 @@ void Reaper::unfollow(const core::Eq& eq) noexcept {
   followed_.erase(known);
 }
 
+void Reaper::progress() noexcept {
+  for (const auto& lane : lanes_) reap(lane->hardware.get());
+  if (--until_look_ == 0) look_around_if_due();
+}
+
 void Reaper::drain() noexcept {
-  for (ibv_cq* hardware : polled_) {
-    while (reap(hardware) == batch) {
+  for (const auto& lane : lanes_) {
+    while (reap(lane->hardware.get()) == batch) {
     }
   }
 }
 
-void Reaper::reap_failure(const ibv_wc& completion) noexcept {
-  if ((completion.wr_id & SendQueue::id_mark) != 0) {
-    SendQueue::fail(completion);
-  } else {
-    ReceiveQueue::complete_slowly(completion, cq_);
+int Reaper::reap(ibv_cq* hardware) noexcept {
+  const int count = ibv_poll_cq(hardware, batch, completions_.data());
+  if (count > 0) queue_up(completions_.data(), completions_.data() + count);
+  return count;
+}
+
+void Reaper::queue_up(const ibv_wc* first, const ibv_wc* end) noexcept {
+  for (const ibv_wc& completion : std::span{first, end}) {
+    if (fi_cq_tagged_entry entry; complete_plainly(completion, entry)) [[likely]] {
+      cq_.complete(entry);
+      continue;
+    }
+    is_send(completion) ? SendQueue::complete(completion) : ReceiveQueue::complete(completion, cq_);
+    if (completion.status != IBV_WC_SUCCESS) note_failure(completion);
   }
+}
+
+// The usual case goes from the device's queue to the reader's buffer, with no stop between.
+template <class Format>
+inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
+  auto& self = static_cast<Reaper&>(*cq.owned_source());
+  if (!cq.is_empty() || self.only_lane_ == nullptr || self.until_look_ == 1 || buffer == nullptr) [[unlikely]]
+    return self.read_queued(buffer, count);
+  --self.until_look_;
+  const ibv_wc* completions = self.completions_.data();
+  const int polled = ibv_poll_cq(self.only_lane_, batch, self.completions_.data());
+  if (polled <= 0) return -FI_EAGAIN;
+
+  const size_t wanted = std::min(count, static_cast<size_t>(polled));
+  size_t taken = 0;
+  for (fi_cq_tagged_entry entry; taken < wanted && complete_plainly(completions[taken], entry); ++taken) {
+    // Each format is a prefix of the next.
+    std::memcpy(static_cast<Format*>(buffer) + taken, &entry, sizeof(Format));
+  }
+  cq.unreserve(taken);
+  if (taken != static_cast<size_t>(polled)) [[unlikely]] {
+    self.queue_up(completions + taken, completions + polled);
+    if (taken == 0) return self.read_queued(buffer, count);
+  }
+  return static_cast<ssize_t>(taken);
+}
+
+ssize_t Reaper::read_queued(void* buffer, size_t count) noexcept {
+  return cq_.read<Reaper>(buffer, count);
+}
+
+template <class Guard>
+decltype(fi_ops_cq::read) Reaper::read_entry(fi_cq_format format) noexcept {
+  using Entry = core::MemberEntry<core::Cq, Guard>;
+  switch (format) {
+    case FI_CQ_FORMAT_TAGGED: return Entry::template data<read<fi_cq_tagged_entry>>;
+    case FI_CQ_FORMAT_DATA: return Entry::template data<read<fi_cq_data_entry>>;
+    case FI_CQ_FORMAT_MSG: return Entry::template data<read<fi_cq_msg_entry>>;
+    default: return Entry::template data<read<fi_cq_entry>>;
+  }
+}
+
+void Reaper::note_failure(const ibv_wc& completion) noexcept {
   until_look_ = 1;
   if (std::exchange(last_failed_, completion.qp_num) == completion.qp_num) return;
   for (QueueEndpoint* endpoint : endpoints_) endpoint->note_failure(completion);

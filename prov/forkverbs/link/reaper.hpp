@@ -67,12 +67,7 @@ class Reaper final : public core::Source, public core::Member {
   // Takes every completion that is waiting.
   void drain() noexcept;
 
-  [[gnu::always_inline]] void progress() noexcept override {
-    for (ibv_cq* hardware : polled_) reap(hardware);
-    if (--until_look_ == 0) [[unlikely]]
-      look_around_if_due();
-  }
-
+  void progress() noexcept override;
   void prepare_to_sleep() noexcept override;
   Status build() override;
   void abandon(bool torn) noexcept override;
@@ -85,29 +80,22 @@ class Reaper final : public core::Source, public core::Member {
     size_t users;
   };
 
-  [[gnu::always_inline]] int reap(ibv_cq* hardware) noexcept {
-    const int count = ibv_poll_cq(hardware, batch, completions_.data());
-    const ibv_wc* const end = completions_.data() + count;
-    for (const ibv_wc* completion = completions_.data(); completion < end; ++completion) {
-      if (completion->status != IBV_WC_SUCCESS) [[unlikely]] {
-        reap_failure(*completion);
-      } else if ((completion->wr_id & SendQueue::id_mark) != 0) {
-        SendQueue::complete(*completion, cq_);
-      } else {
-        ReceiveQueue::complete(*completion, cq_);
-      }
-    }
-    return count;
-  }
-
-  [[gnu::cold]] void reap_failure(const ibv_wc& completion) noexcept;
+  template <class Format>
+  static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
+  template <class Guard>
+  static decltype(fi_ops_cq::read) read_entry(fi_cq_format format) noexcept;
+  [[gnu::noinline]] ssize_t read_queued(void* buffer, size_t count) noexcept;
+  int reap(ibv_cq* hardware) noexcept;
+  void queue_up(const ibv_wc* first, const ibv_wc* end) noexcept;
+  [[gnu::cold]] void note_failure(const ibv_wc& completion) noexcept;
   [[gnu::cold]] void look_around_if_due() noexcept;
   void look_around(Milliseconds now) noexcept;
   void schedule_round(Milliseconds now) noexcept;
   Status add_lane(size_t entries);
 
   core::Cq& cq_;
-  std::vector<ibv_cq*> polled_;
+  // Null unless there is just one.
+  ibv_cq* only_lane_ = nullptr;
   unsigned until_look_ = 1;
   std::atomic<bool> alerted_{false};
   std::vector<std::shared_ptr<Lane>> lanes_;

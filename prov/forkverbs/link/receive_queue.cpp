@@ -31,7 +31,7 @@ size_t ReceiveQueue::outstanding() const noexcept {
       std::ranges::count_if(slots_, [](const Slot& slot) { return slot.serial != 0; }));
 }
 
-void ReceiveQueue::complete_slowly(const ibv_wc& completion, core::Cq& cq) noexcept {
+void ReceiveQueue::complete(const ibv_wc& completion, core::Cq& cq) noexcept {
   Slot& slot = *reinterpret_cast<Slot*>(completion.wr_id);
   slot.queue->release(slot);
   slot.queue->unreserve_in_outlets(&cq);

@@ -53,18 +53,20 @@ class ReceiveQueue {
     return 0;
   }
 
-  [[gnu::always_inline]] static void complete(const ibv_wc& completion, core::Cq& cq) noexcept {
+  // Retires the receive of a successful completion and fills in `entry`, if one entry is all there is to do.
+  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, fi_cq_tagged_entry& entry) noexcept {
     Slot& slot = *reinterpret_cast<Slot*>(completion.wr_id);
     ReceiveQueue& queue = *slot.queue;
     if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || (slot.flags & FI_COMPLETION) == 0 || queue.fans_out_)
         [[unlikely]]
-      return complete_slowly(completion, cq);
+      return false;
     queue.release(slot);
-    cq.complete({.op_context = slot.context, .flags = FI_MSG | FI_RECV, .len = completion.byte_len});
+    entry = {.op_context = slot.context, .flags = FI_MSG | FI_RECV, .len = completion.byte_len};
+    return true;
   }
 
   // For any completion, failed ones too.
-  static void complete_slowly(const ibv_wc& completion, core::Cq& cq) noexcept;
+  static void complete(const ibv_wc& completion, core::Cq& cq) noexcept;
 
   // A shared receive may end in any of several CQs, and so keeps an entry reserved in each.
   // Adding one may throw std::bad_alloc.

@@ -70,17 +70,20 @@ class SendQueue {
   // Posts a write of no bytes, which the peer's NIC answers by itself, unless one is in flight.
   void probe() noexcept;
 
-  [[gnu::always_inline]] static void complete(const ibv_wc& completion, core::Cq& cq) noexcept {
+  // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
+  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, fi_cq_tagged_entry& entry) noexcept {
     const Slot* slot = slot_of(completion);
     SendQueue& queue = *slot->queue;
     if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
-      return queue.retire_through(*slot, IBV_WC_SUCCESS);
+      return false;
     queue.oldest_ = slot->next;
     ++queue.room_;
-    cq.complete({.op_context = slot->context, .flags = slot->flags & core::kind_flags});
+    entry = {.op_context = slot->context, .flags = slot->flags & core::kind_flags};
+    return true;
   }
 
-  static void fail(const ibv_wc& completion) noexcept {
+  // For any completion, failed ones too.
+  static void complete(const ibv_wc& completion) noexcept {
     const Slot* slot = slot_of(completion);
     slot->queue->retire_through(*slot, completion.status);
   }
