@@ -55,8 +55,9 @@ class MessageForms {
  private:
   static constexpr uint64_t injected = FI_SEND | FI_INJECT | no_context;
 
-  [[gnu::always_inline]] static ssize_t send_one(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                          void* context, uint64_t flags, uint64_t data, uint64_t tag) noexcept {
+  [[gnu::always_inline]] static ssize_t send_one(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                                 fi_addr_t peer, void* context, uint64_t flags, uint64_t data,
+                                                 uint64_t tag) noexcept {
     const iovec iov = make_iov(buffer, length);
     return ep.send({{&iov, 1}, &descriptor, peer, context, flags, data, tag});
   }

@@ -34,9 +34,10 @@ class RmaForms {
     return (direction == FI_READ ? flags & ~(FI_INJECT | FI_REMOTE_CQ_DATA) : flags) | FI_RMA | direction;
   }
 
-  [[gnu::always_inline]] static ssize_t transfer_one(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                              uint64_t address, uint64_t key, void* context, uint64_t flags,
-                              uint64_t data) noexcept {
+  [[gnu::always_inline]] static ssize_t transfer_one(Ep& ep, const void* buffer, size_t length,
+                                                     void* descriptor, fi_addr_t peer, uint64_t address,
+                                                     uint64_t key, void* context, uint64_t flags,
+                                                     uint64_t data) noexcept {
     const iovec local = make_iov(buffer, length);
     const fi_rma_iov remote{address, length, key};
     return ep.transfer({{{&local, 1}, &descriptor, peer, context, flags, data}, {&remote, 1}});

@@ -52,6 +52,7 @@ SocketAddress::Text text(const void* bytes) noexcept {
 
 }  // namespace
 
-constinit const core::AddressCodec addresses{.size = size, .parse = parse, .identity = identity, .text = text};
+constinit const core::AddressCodec addresses{
+    .size = size, .parse = parse, .identity = identity, .text = text};
 
 }  // namespace forkverbs::dgram

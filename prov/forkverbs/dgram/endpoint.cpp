@@ -132,8 +132,9 @@ Result<uint8_t> Endpoint::choose_port() noexcept {
 }
 
 Status Endpoint::change_state(ibv_qp_attr attributes, int mask) noexcept {
-  return verbs::control_call("change the queue pair's state",
-                             [&] { return ibv_modify_qp(queue_pair().get(), &attributes, IBV_QP_STATE | mask); });
+  return verbs::control_call("change the queue pair's state", [&] {
+    return ibv_modify_qp(queue_pair().get(), &attributes, IBV_QP_STATE | mask);
+  });
 }
 
 Status Endpoint::start() {
@@ -156,7 +157,8 @@ void Endpoint::handle_trouble() noexcept {
       fault() == 0 &&
       verbs::control_call("query the queue pair",
                           [&] { return ibv_query_qp(queue_pair().get(), &now, IBV_QP_STATE, &at_first); }) &&
-      (now.qp_state == IBV_QPS_RTS || (now.qp_state == IBV_QPS_SQE && change_state({.qp_state = IBV_QPS_RTS}, 0)));
+      (now.qp_state == IBV_QPS_RTS ||
+       (now.qp_state == IBV_QPS_SQE && change_state({.qp_state = IBV_QPS_RTS}, 0)));
   if (is_usable) return;
   FV_WARN(FI_LOG_EP_CTRL, "a datagram endpoint has failed: close it, and open another");
   end();

@@ -27,7 +27,8 @@ bool is_send(const ibv_wc& completion) noexcept {
   return (completion.wr_id & SendQueue::id_mark) != 0;
 }
 
-[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion, fi_cq_tagged_entry& entry) noexcept {
+[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion,
+                                                    fi_cq_tagged_entry& entry) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
   return is_send(completion) ? SendQueue::complete_plainly(completion, entry)

@@ -71,7 +71,8 @@ class SendQueue {
   void probe() noexcept;
 
   // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
-  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, fi_cq_tagged_entry& entry) noexcept {
+  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion,
+                                                      fi_cq_tagged_entry& entry) noexcept {
     const Slot* slot = slot_of(completion);
     SendQueue& queue = *slot->queue;
     if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
