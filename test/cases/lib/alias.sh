@@ -15,14 +15,14 @@ as_stock() {
   FI_PROVIDER_PATH=/nonexistent FI_UNIVERSE_SIZE=4 "$@"
 }
 
-# Prints the launcher that suits the fi_info text on standard input.
+# Prints the launcher that suits libfabric's log. Only the alias has a version of four digits.
 who_answered() {
-  if [[ $(grep -c 'driver: forkverbs') != 0 ]]; then echo as_alias; else echo as_stock; fi
+  if grep -qE 'registering provider: verbs \([0-9]{4}\.' "$1"; then echo as_alias; else echo as_stock; fi
 }
 
 # If the alias fails to load, the built-in provider answers in silence.
 alias_answers() {
-  [[ $(as_alias fi_info -v -p 'verbs;ofi_rxm' | who_answered) == as_alias ]] || fail "the alias did not answer"
+  [[ $(as_alias fi_info -v -p 'verbs;ofi_rxm') == *'driver: forkverbs'* ]] || fail "the alias did not answer"
 }
 
 # mixed_pingpong SERVER_LAUNCHER CLIENT_LAUNCHER TYPE SIZE [OPTION...]
@@ -31,6 +31,6 @@ mixed_pingpong() {
   [[ $3 != rdm ]] || provider='verbs;ofi_rxm'
   logs=$(mktemp -d)
   TMPDIR=$logs "$2" pingpong_via "$1" "$FORKVERBS_TEST_ADDRESS" "$3" "$provider" "$provider" "${@:4}"
-  [[ $(cat "$logs"/*/server | who_answered) == "$1" ]] || fail "the server did not run $1"
-  [[ $(cat "$logs"/*/client | who_answered) == "$2" ]] || fail "the client did not run $2"
+  [[ $(who_answered "$logs"/*/server) == "$1" ]] || fail "the server did not run $1"
+  [[ $(who_answered "$logs"/*/client) == "$2" ]] || fail "the client did not run $2"
 }
