@@ -12,4 +12,6 @@ need "$FORKVERBS_BUILD/test/device/memory_tests"
 usual=$(</proc/sys/vm/max_map_count)
 trap 'echo "$usual" >/proc/sys/vm/max_map_count' EXIT
 echo 1000 >/proc/sys/vm/max_map_count
-"$FORKVERBS_BUILD/test/device/memory_tests"
+# Soft-RoCE in 5.10 answers a bad key with silence, and the retries take a quarter of a minute.
+if [[ $(uname -r) == 5.10.* ]]; then filter=$(sized '-*ClosedRemoteKey*' '*'); fi
+"$FORKVERBS_BUILD/test/device/memory_tests" --gtest_filter="${filter:-*}"
