@@ -4,6 +4,7 @@
 #include "core/domain.hpp"
 #include "dgram/open.hpp"
 #include "msg/open.hpp"
+#include "provider/extension.hpp"
 #include "rdm/open.hpp"
 
 namespace forkverbs::provider {
@@ -35,6 +36,7 @@ constinit const core::Transports transports{
     .open_shared_receive = msg::open_shared_receive,
     .query_atomic = query_atomic,
     .datagram_addresses = &dgram::addresses,
+    .open_extension = open_extension,
 };
 
 }  // namespace forkverbs::provider
