@@ -14,7 +14,7 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = COPYING
+EXTRA_DIST = COPYING README.md debian forkverbs.spec
 # What scripts/lint needs, beyond AM_CPPFLAGS, to parse every file.
 LINT_CPPFLAGS =
 
@@ -30,4 +30,19 @@ include fabtests/demo/Makefile.include
 include fabtests/fork/Makefile.include
 include fabtests/benchmarks/Makefile.include
 include tools/Makefile.include
+include examples/Makefile.include
 include docs/Makefile.include
+
+rdmaincludedir = $(includedir)/rdma
+rdmainclude_HEADERS = include/rdma/fi_ext_forkverbs.h
+pkgconfigdir = $(libdir)/pkgconfig
+pkgconfig_DATA = forkverbs.pc
+
+# libfabric looks in one folder of its own, and in no other unless it is told.
+install-exec-hook:
+	@test -n '$(DESTDIR)' || test '$(pluginexecdir)' -ef "$$($(PKG_CONFIG) --variable=libdir libfabric)/libfabric" || \
+	  printf '\n%s\n\n  %s\n\n' 'libfabric does not look in this prefix by itself. To use forkverbs, set:' \
+	    'export FI_PROVIDER_PATH=$(pluginexecdir) FI_PROVIDER=forkverbs'
+
+uninstall-hook:
+	@rmdir '$(DESTDIR)$(aliasexecdir)' '$(DESTDIR)$(docdir)' 2>/dev/null || true

@@ -75,5 +75,5 @@ WARNINGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"
 AS_IF([test "$enable_werror" = yes], [WARNINGS="$WARNINGS -Werror"])
 AC_SUBST([WARNINGS])
 
-AC_CONFIG_FILES([Makefile])
+AC_CONFIG_FILES([Makefile forkverbs.pc])
 AC_OUTPUT

@@ -1,0 +1,54 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: host
+# The manual and the packages say what the code does.
+. "$(dirname "$0")/lib/case.sh"
+
+need fi_info
+
+# Each setting on a line with its default. libfabric prints the name, and then the help that ends in it.
+settings_in_code() {
+  fi_info -e | tr -d '\0' | sed -n '/^# FI_FORKVERBS_/{N;s/^# \([A-Z_]*\):.*(default: \(.*\))$/\1 \2/p}' | sort
+}
+
+settings_in_manual() {
+  sed -n 's/^\.BR \(FI_FORKVERBS_[A-Z_]*\) " (default: \(.*\))"$/\1 \2/p' share/man/man7/fi_forkverbs.7 | sort
+}
+
+lists_the_settings() {
+  [[ -n $(settings_in_code) ]] || fail "fi_info lists no setting of ours"
+  diff <(settings_in_code) <(settings_in_manual) || fail "the code (<) and fi_forkverbs(7) (>) differ"
+}
+
+has_one_version() {
+  local version
+  version=$("$FORKVERBS_BUILD/tools/fi_forkverbs_check" --version | cut -d ' ' -f 2)
+  grep -x "Version: *$version" forkverbs.spec
+  head -n 1 debian/changelog | grep -F "($version)"
+}
+
+links_lead_somewhere() {
+  local page target
+  for page in README.md docs/*.md; do
+    while read -r target; do
+      [[ -e $(dirname "$page")/$target ]] || fail "$page links to $target, which does not exist"
+    done < <(grep -oP '\]\(\K(?!https?:)[^)#]+' "$page")
+  done
+}
+
+installs_and_uninstalls() {
+  local file root=$TMPDIR/root
+  make -s -C "$FORKVERBS_BUILD" install DESTDIR="$root" >/dev/null
+  for file in bin/fi_forkverbs_{check,fork} libfabric/libforkverbs-fi.so libfabric/as-verbs/libverbs-fi.so \
+    rdma/fi_ext_forkverbs.h pkgconfig/forkverbs.pc man7/fi_forkverbs.7 man1/fi_forkverbs_{check,fork}.1; do
+    [[ -n $(find "$root" -path "*/$file") ]] || fail "$file was not installed"
+  done
+  make -s -C "$FORKVERBS_BUILD" uninstall DESTDIR="$root" >/dev/null
+  if find "$root" ! -type d -o -name '*verbs*' | grep .; then fail "uninstalling left those"; fi
+}
+
+step "fi_forkverbs(7) lists the settings and their defaults" lists_the_settings
+step "the packages have the project's version" has_one_version
+step "links lead somewhere" links_lead_somewhere
+step "make install and make uninstall" installs_and_uninstalls
+finish
