@@ -72,6 +72,22 @@ TEST_F(MsgFaults, AProbedPeerThatIsAliveNoticesNothing) {
   EXPECT_EQ(pair.client().await(receive), 0);
 }
 
+// Soft-RoCE's doorbell is a system call, which fails once the process has changed its credentials.
+TEST_F(MsgFaults, ASendWhoseDoorbellFailsEndsTheConnectionAndCompletesOnce) {
+  const BarePair pair(domain);
+  static decltype(ibv_context_ops::post_send) real;
+  ibv_context_ops& driver = newest_queue_pair->context->ops;
+  real = std::exchange(driver.post_send, [](ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) {
+    return real(qp, request, refused) == 0 ? EACCES : EIO;
+  });
+  const ssize_t result = fi_send(pair.client.ep.get(), buffer.data(), 8, nullptr, 0, &buffer);
+  driver.post_send = real;
+  ASSERT_EQ(result, 0);
+  EXPECT_EQ(next_completion(pair.client.tx.get()).err, FI_ECANCELED);
+  EXPECT_TRUE(is_quiet(pair.client.tx.get()));
+  EXPECT_EQ(next_notice(pair.client.eq.get()).type, FI_SHUTDOWN);
+}
+
 using MsgChild = MsgFaults;
 
 TEST_F(MsgChild, AnEndpointThatNeverConnectedConnectsAndUsesItsReceives) {

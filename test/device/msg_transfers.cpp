@@ -116,10 +116,12 @@ TEST_P(MsgTransfers, EveryFormOfSendReachesEveryFormOfReceive) {
 }
 
 TEST_P(MsgTransfers, AnEmptyMessageNeedsNoBuffer) {
-  check(fi_recv(server, nullptr, 0, nullptr, 0, &target), "fi_recv");
-  check(fi_send(client, nullptr, 0, nullptr, 0, &context), "fi_send");
-  expect_sent(FI_MSG | FI_SEND);
-  expect_received(FI_MSG | FI_RECV, 0);
+  for (const size_t claimed : {0, 256}) {
+    check(fi_recv(server, nullptr, claimed, nullptr, 0, &target), "fi_recv");
+    check(fi_send(client, nullptr, 0, nullptr, 0, &context), "fi_send");
+    expect_sent(FI_MSG | FI_SEND);
+    expect_received(FI_MSG | FI_RECV, 0);
+  }
 }
 
 TEST_P(MsgTransfers, EveryFormOfWriteIsReadBackByEveryFormOfRead) {

@@ -80,6 +80,12 @@ Status QueueEndpoint::check_bindings() const noexcept {
 Status QueueEndpoint::enable() {
   if (is_enabled()) return {};
   FV_TRY(check_bindings());
+  // A device's queues are pinned, and idle registrations count against the same limit.
+  const Status status = try_to_enable();
+  return to_code(status) == -FI_ENOMEM && memory::Cache::evict_idle() ? try_to_enable() : status;
+}
+
+Status QueueEndpoint::try_to_enable() noexcept {
   const Status status =
       core::catching([&] { return attach().and_then([&] { return create_queue_pair(); }); });
   if (!status) {
@@ -235,13 +241,15 @@ void QueueEndpoint::drain() noexcept {
   for (Reaper* reaper : reapers_) reaper->drain();
 }
 
-// Only a later completion tells an unsignalled request that succeeded from one that was cut short.
-void QueueEndpoint::settle_silent_work() noexcept {
+// Software can cancel most work. But only the flush tells an unsignalled request that succeeded from one
+// that was cut short, or gives back a shared receive that this queue pair had begun to fill.
+void QueueEndpoint::await_flush() noexcept {
   if (!is_reliable()) return sends_.write_off_silent_work();
-  if (!sends_.has_silent_work()) return;
+  if ((!sends_.has_silent_work() && !shared_) || fault() != 0) return;
   sends_.probe();
+  // Soft-RoCE flushes only what was posted before it was told to.
   queue_pair_.flush();
-  for (const Deadline deadline{flush_timeout_ms}; sends_.has_silent_work() && !deadline.passed();) {
+  for (const Deadline deadline{flush_timeout_ms}; sends_.is_probing() && !deadline.passed();) {
     sched_yield();
     drain();
   }
@@ -254,7 +262,7 @@ void QueueEndpoint::retire() noexcept {
     queue_pair_.flush();
     // Some drivers discard a destroyed queue pair's completions. Others leave them, and they name our slots.
     drain();
-    settle_silent_work();
+    await_flush();
     queue_pair_.destroy();
     drain();
   }

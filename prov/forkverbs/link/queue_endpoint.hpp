@@ -34,7 +34,7 @@ class QueueEndpoint : public core::Endpoint {
   void allow_transmits() noexcept;
   void allow_probes() noexcept { may_probe_ = true; }
 
-  // No more can be sent or received. The data path then fails whatever the device does not.
+  // No more can be sent or received. It needs no lock. The data path then fails whatever the device does not.
   void end() noexcept;
   bool has_ended() const noexcept { return phase_ == Phase::ended; }
 
@@ -75,7 +75,11 @@ class QueueEndpoint : public core::Endpoint {
     if (phase_.load(std::memory_order_acquire) != Phase::ready || sends_.is_full()) [[unlikely]] {
       if (const int error = make_room(); error != 0) return error;
     }
-    return sends_.post(opcode, message);
+    const ssize_t result = sends_.post(opcode, message);
+    if (result != SendQueue::stranded) [[likely]]
+      return result;
+    end();
+    return 0;
   }
 
   // For a send or a write, which has another opcode when it carries remote CQ data.
@@ -93,12 +97,13 @@ class QueueEndpoint : public core::Endpoint {
 
   bool is_reliable() const noexcept { return domain().endpoint_type() == FI_EP_MSG; }
   Status check_bindings() const noexcept;
+  Status try_to_enable() noexcept;
   Status attach();
   void detach() noexcept;
   Status create_queue_pair();
   void drop_queue_pair() noexcept;
   void drain() noexcept;
-  void settle_silent_work() noexcept;
+  void await_flush() noexcept;
   void cancel_all(int error) noexcept;
   [[gnu::cold]] int make_room() noexcept;
   [[gnu::cold]] ssize_t refuse_receive(void* context) noexcept;

@@ -37,8 +37,12 @@ class ReceiveQueue {
       const iovec part = message.iov[i];
       if (part.iov_len == 0) [[unlikely]]
         continue;
+      void* descriptor = message.descriptor(i);
+      // Applications of the stock provider await an empty message with a length but no buffer.
+      if (descriptor == nullptr && part.iov_base == nullptr) [[unlikely]]
+        continue;
       ibv_sge& element = slot.request.sg_list[count];
-      void* descriptor = slot.descriptors[count++] = message.descriptor(i);
+      slot.descriptors[count++] = descriptor;
       element.addr = reinterpret_cast<uintptr_t>(part.iov_base);
       element.length = static_cast<uint32_t>(std::min(part.iov_len, longest_part));
       if (const int error = local_key(descriptor, element.lkey); error != 0) return error;

@@ -35,12 +35,16 @@ void SendQueue::probe() noexcept {
   if (std::exchange(probing_, true)) return;
   push(nullptr, probe_flags);
   ibv_send_wr empty{.wr_id = request_.wr_id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
-  ibv_send_wr* refused = nullptr;
-  if (const int result = ibv_post_send(qp_, &empty, &refused); result != 0) take_back(result);
+  if (const int result = ibv_post_send(qp_, &empty, &refused_); result != 0) take_back(result);
 }
 
-int SendQueue::take_back(int result) noexcept {
+ssize_t SendQueue::take_back(int result) noexcept {
   const int error = post_error(result);
+  if (std::exchange(refused_, nullptr) == nullptr) {
+    FV_WARN(FI_LOG_EP_DATA, "the device was not told of a request (%s): close the endpoint, and open another",
+            error_text(error));
+    return stranded;
+  }
   next_ = next_ == slots_.data() ? &slots_.back() : next_ - 1;
   release(*next_, 0, IBV_WC_SUCCESS);
   // It may have been the one that was to make room.

@@ -47,7 +47,10 @@ class SendQueue {
   ibv_send_wr& request() noexcept { return request_; }
   bool is_full() const noexcept { return room_ == 0; }
 
-  // The queue is not full.
+  // The driver queued the request, but could not tell the device. It cannot be withdrawn.
+  static constexpr ssize_t stranded = 1;
+
+  // The queue is not full. Returns zero, a negative error, or `stranded`.
   [[gnu::always_inline]] ssize_t post(ibv_wr_opcode opcode, const core::Message& message) noexcept {
     if (const int error = describe(opcode, message); error != 0) [[unlikely]]
       return error;
@@ -62,13 +65,13 @@ class SendQueue {
     }
     push(message.context, message.flags);
     --room_;
-    ibv_send_wr* refused;
-    const int result = ibv_post_send(qp_, &request_, &refused);
+    const int result = ibv_post_send(qp_, &request_, &refused_);
     return result == 0 ? 0 : take_back(result);
   }
 
   // Posts a write of no bytes, which the peer's NIC answers by itself, unless one is in flight.
   void probe() noexcept;
+  bool is_probing() const noexcept { return probing_; }
 
   // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
   [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion,
@@ -149,8 +152,8 @@ class SendQueue {
     request_.wr_id = reinterpret_cast<uintptr_t>(slot) + id_mark;
   }
 
-  // Undoes the last push, and returns the error that the driver meant.
-  [[gnu::cold]] int take_back(int result) noexcept;
+  // Undoes the last push if the driver refused it, and returns what post() should.
+  [[gnu::cold]] ssize_t take_back(int result) noexcept;
   void retire_through(const Slot& last, ibv_wc_status status) noexcept;
   void release(const Slot& slot, int error, ibv_wc_status status) noexcept;
 
@@ -163,6 +166,7 @@ class SendQueue {
   size_t signal_interval_ = 1;
   Limits limits_{};
   ibv_send_wr request_{};
+  ibv_send_wr* refused_ = nullptr;
   bool probing_ = false;
   std::vector<Slot> slots_;
   std::vector<ibv_sge> elements_;
