@@ -25,9 +25,11 @@ include test/mlx5/Makefile.include
 include test/mpi/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include
+include test/fuzz/Makefile.include
 include fabtests/common/Makefile.include
 include fabtests/demo/Makefile.include
 include fabtests/fork/Makefile.include
+include fabtests/soak/Makefile.include
 include fabtests/benchmarks/Makefile.include
 include tools/Makefile.include
 include examples/Makefile.include

@@ -13,8 +13,8 @@ inline constexpr EndpointOptions with_wait_fd{.wait = FI_WAIT_FD};
 // Sleeps until one of the queues may have something, `other_fd` is readable, or the deadline passes.
 void sleep_on(fid_fabric* fabric, std::initializer_list<fid*> queues, Deadline deadline, int other_fd = -1);
 
-// Progresses an endpoint that has a wait fd until `is_done`, or until the deadline. Returns whether it is done.
-// `other_fd` is for a condition that is not the endpoint's.
+// Progresses an endpoint that has a wait fd until `is_done`, or until the deadline. Returns whether it is
+// done. `other_fd` is for a condition that is not the endpoint's.
 template <class Condition>
 bool progress_until(Endpoint& endpoint, Deadline deadline, Condition is_done, int other_fd = -1) {
   while (!is_done()) {

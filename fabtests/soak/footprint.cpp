@@ -25,8 +25,8 @@ std::string Footprint::describe() const {
 }
 
 void Footprint::require_within(const Footprint& earlier, const Footprint& allowance, const char* who) const {
-  for (const auto figure : {&Footprint::heap, &Footprint::resident, &Footprint::pinned, &Footprint::descriptors,
-                            &Footprint::mappings}) {
+  for (const auto figure : {&Footprint::heap, &Footprint::resident, &Footprint::pinned,
+                            &Footprint::descriptors, &Footprint::mappings}) {
     if (this->*figure > earlier.*figure + allowance.*figure) {
       fail(std::string(who) + " grew from " + earlier.describe() + " to " + describe());
     }

@@ -12,7 +12,8 @@ namespace fabtests::soak {
 namespace {
 
 Endpoint reach_server(const Ledger& ledger, size_t seat, const Domain& domain) {
-  return connect_to(domain, domain.type() == FI_EP_RDM ? ledger.rdm_server : ledger.listeners[seat], with_wait_fd);
+  return connect_to(domain, domain.type() == FI_EP_RDM ? ledger.rdm_server : ledger.listeners[seat],
+                    with_wait_fd);
 }
 
 }  // namespace
@@ -66,7 +67,8 @@ void Lane::fork_during_burst() {
     child.join();
   }
   stream.is_over = true;
-  for (Deadline deadline; stream.received < stream.confirmed;) deadline.pause("a message whose send succeeded");
+  for (Deadline deadline; stream.received < stream.confirmed;)
+    deadline.pause("a message whose send succeeded");
 }
 
 void Lane::kill_at_random(Child& child) {
@@ -76,7 +78,8 @@ void Lane::kill_at_random(Child& child) {
   usleep(random_() % longest_delay);
   child.kill();
   const Outcome outcome = child.wait();
-  if (outcome.kind != Outcome::Kind::signalled || outcome.code != SIGKILL) fail("child: " + outcome.describe());
+  if (outcome.kind != Outcome::Kind::signalled || outcome.code != SIGKILL)
+    fail("child: " + outcome.describe());
   ++ledger_.kills;
 }
 

@@ -40,9 +40,10 @@ Plan parse(int argc, char** argv) {
       case 'r': plan.forks_per_minute = parse_number("-r", optarg, 1, 1'000'000); break;
       case 'F': plan.least_forks = parse_number("-F", optarg, 0, LONG_MAX); break;
       default:
-        require(plan.options.parse(letter, optarg),
-                "usage: soak [-p PROVIDER] [-s ADDRESS] [-d DOMAIN] [-S SEED] [-t SECONDS] [-r FORKS_PER_MINUTE] "
-                "[-F LEAST_FORKS]");
+        require(
+            plan.options.parse(letter, optarg),
+            "usage: soak [-p PROVIDER] [-s ADDRESS] [-d DOMAIN] [-S SEED] [-t SECONDS] [-r FORKS_PER_MINUTE] "
+            "[-F LEAST_FORKS]");
     }
   }
   return plan;
@@ -57,7 +58,8 @@ class Soak {
         rdm_(open_domain(plan.options, FI_EP_RDM)),
         msg_(open_domain(plan.options, FI_EP_MSG)) {
     server.channel().await();
-    for (size_t i = 0; i < lane_count; ++i) lanes_.emplace_back(ledger, i, type_of_lane(i) == FI_EP_RDM ? rdm_ : msg_);
+    for (size_t i = 0; i < lane_count; ++i)
+      lanes_.emplace_back(ledger, i, type_of_lane(i) == FI_EP_RDM ? rdm_ : msg_);
   }
 
   // The first tenth fills the pools, and growth is counted from its end.
@@ -102,15 +104,16 @@ class Soak {
   }
 
   std::pair<Footprint, Footprint> report() const {
-    for (Deadline deadline; ledger_.child_connections != 0;) deadline.pause("the server to close connections");
+    for (Deadline deadline; ledger_.child_connections != 0;)
+      deadline.pause("the server to close connections");
     server_.channel().notify();
     const auto server = server_.channel().receive<Footprint>();
     const Footprint client = Footprint::now();
-    std::printf("%.0f s: %" PRIu64 " sent, %" PRIu64 " received (%" PRIu64 " MiB), %" PRIu64 " failed, %" PRIu64
-                " forks, %" PRIu64 " killed\n  client: %s\n  server: %s\n",
-                monotonic_seconds() - start_, ledger_.sent.load(), ledger_.received.load(), ledger_.bytes >> 20,
-                ledger_.failed.load(), ledger_.forks.load(), ledger_.kills.load(), client.describe().c_str(),
-                server.describe().c_str());
+    std::printf("%.0f s: %" PRIu64 " sent, %" PRIu64 " received (%" PRIu64 " MiB), %" PRIu64
+                " failed, %" PRIu64 " forks, %" PRIu64 " killed\n  client: %s\n  server: %s\n",
+                monotonic_seconds() - start_, ledger_.sent.load(), ledger_.received.load(),
+                ledger_.bytes >> 20, ledger_.failed.load(), ledger_.forks.load(), ledger_.kills.load(),
+                client.describe().c_str(), server.describe().c_str());
     std::fflush(stdout);
     return {client, server};
   }

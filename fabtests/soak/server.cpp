@@ -42,7 +42,8 @@ class Inbox {
     const Slice into = room(i);
     if (endpoint.domain().type() == FI_EP_MSG) return endpoint.post_receive(receives_[i], into);
     receives_[i] = {};
-    check(fi_trecv(endpoint.get(), into.data, into.size, into.desc, FI_ADDR_UNSPEC, 0, ~uint64_t{0}, &receives_[i]),
+    check(fi_trecv(endpoint.get(), into.data, into.size, into.desc, FI_ADDR_UNSPEC, 0, ~uint64_t{0},
+                   &receives_[i]),
           "fi_trecv");
   }
 
@@ -115,7 +116,8 @@ void serve_rdm(Ledger& ledger, Endpoint& endpoint, Inbox& inbox) {
   });
 }
 
-void serve_connection(Ledger& ledger, const Domain& domain, const fi_info& request, uint8_t seat, Inbox& inbox) {
+void serve_connection(Ledger& ledger, const Domain& domain, const fi_info& request, uint8_t seat,
+                      Inbox& inbox) {
   Label label{seat, ledger.current_turn[seat], 0};
   Endpoint endpoint(domain, with_wait_fd, &request);
   if (fi_accept(endpoint.get(), nullptr, 0) != 0 || next_event(domain, endpoint.eq()).error != 0) {

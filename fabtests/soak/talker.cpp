@@ -11,7 +11,11 @@
 namespace fabtests::soak {
 
 Talker::Talker(Ledger& ledger, Label first, Endpoint& endpoint, const Buffer& standing)
-    : ledger_(ledger), next_(first), endpoint_(endpoint), standing_(standing), random_(ledger.pattern_of(first, 0)) {
+    : ledger_(ledger),
+      next_(first),
+      endpoint_(endpoint),
+      standing_(standing),
+      random_(ledger.pattern_of(first, 0)) {
   if (is_rdm()) ledger.stream_of(first).address = endpoint.name();
 }
 
@@ -57,7 +61,8 @@ void Talker::post(Message& message) {
   // Any sequence number matches, so that an echo that is out of order shows.
   check(fi_trecv(endpoint_.get(), in.data, in.size, in.desc, FI_ADDR_UNSPEC, label.tag(), UINT32_MAX, &echo),
         "fi_trecv");
-  check(fi_tsend(endpoint_.get(), out.data, out.size, out.desc, endpoint_.peer(), label.tag(), &send), "fi_tsend");
+  check(fi_tsend(endpoint_.get(), out.data, out.size, out.desc, endpoint_.peer(), label.tag(), &send),
+        "fi_tsend");
 }
 
 void Talker::finish_burst() {
