@@ -7,7 +7,7 @@
 
 readonly ranks=4
 # What the libraries print when asked to name their provider.
-readonly chatter='(mtl_ofi_component|common_ofi)\.c:|^(MPID?I?R?[_:/]|sizeof|====|provider: |[a-z_]+: -?[0-9]+$)'
+readonly chatter='([bm]tl_ofi_component|common_ofi)\.c:|^(MPID?I?R?[_:/]|sizeof|====|provider: |[a-z_]+: -?[0-9]+$)'
 
 # checked_job PATTERN LAUNCHER...: passes if the job does, and its output matches PATTERN.
 checked_job() {
