@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "provider/address_forms.hpp"
+#include "base/address_forms.hpp"
 #include "provider/hints.hpp"
 
 namespace forkverbs::provider {

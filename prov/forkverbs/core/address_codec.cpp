@@ -8,7 +8,9 @@
 #include <cstdio>
 #include <string_view>
 
+#include "base/address_forms.hpp"
 #include "base/log.hpp"
+#include "core/object.hpp"
 
 namespace forkverbs::core {
 namespace {
@@ -79,13 +81,25 @@ Result<SocketAddress> look_up_stepped_name(int family, std::string_view node, co
   return look_up(family, name.data(), service, 0);
 }
 
+// What fi_av_straddr writes, which has the port in it.
+Result<SocketAddress> read_text(int family, const char* node) noexcept {
+  return catching([=]() -> Result<SocketAddress> {
+    const auto address = parse_socket_address(node);
+    if (!address || address->is_wildcard() || (family != AF_UNSPEC && address->family() != family)) {
+      return fail(FI_EADDRNOTAVAIL);
+    }
+    return *address;
+  });
+}
+
 Result<RawAddress> resolve(uint32_t format, const char* node, const char* service, size_t node_step,
                            size_t service_step) noexcept {
   const int family = family_of(format);
-  Result<SocketAddress> address = look_up(family, node, service, AI_NUMERICHOST);
-  if (address) {
-    address = step_address(*address, node_step);
-  } else {
+  Result<SocketAddress> address =
+      service != nullptr ? look_up(family, node, service, AI_NUMERICHOST) : read_text(family, node);
+  if (address && node_step != 0) {
+    address = address->family() != AF_IB ? Result<SocketAddress>{step_address(*address, node_step)} : fail(FI_EINVAL);
+  } else if (!address && service != nullptr) {
     address = node_step == 0 ? look_up(family, node, service, 0)
                              : look_up_stepped_name(family, node, service, node_step);
   }

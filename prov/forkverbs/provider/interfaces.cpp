@@ -11,8 +11,8 @@
 
 #include "process/descriptor.hpp"
 #include "process/locks.hpp"
-#include "provider/address_forms.hpp"
-#include "provider/text.hpp"
+#include "base/address_forms.hpp"
+#include "base/text.hpp"
 
 namespace forkverbs::provider {
 namespace {

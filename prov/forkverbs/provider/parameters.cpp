@@ -6,7 +6,7 @@
 
 #include "base/log.hpp"
 #include "provider/refusal.hpp"
-#include "provider/text.hpp"
+#include "base/text.hpp"
 
 namespace forkverbs::provider {
 namespace {

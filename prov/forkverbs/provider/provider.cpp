@@ -10,7 +10,7 @@
 #include "provider/abi.hpp"
 #include "provider/getinfo.hpp"
 #include "provider/parameters.hpp"
-#include "provider/text.hpp"
+#include "base/text.hpp"
 #include "provider/transports.hpp"
 
 namespace forkverbs::provider {

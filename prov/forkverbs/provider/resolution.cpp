@@ -7,9 +7,9 @@
 #include <memory>
 
 #include "provider/abi.hpp"
-#include "provider/address_forms.hpp"
+#include "base/address_forms.hpp"
 #include "provider/interfaces.hpp"
-#include "provider/text.hpp"
+#include "base/text.hpp"
 
 namespace forkverbs::provider {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "provider/address_forms.hpp"
-#include "provider/text.hpp"
+#include "base/address_forms.hpp"
+#include "base/text.hpp"
 
 namespace forkverbs::provider {
 namespace {

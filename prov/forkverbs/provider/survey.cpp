@@ -11,7 +11,7 @@
 
 #include "base/clock.hpp"
 #include "base/settings.hpp"
-#include "provider/address_forms.hpp"
+#include "base/address_forms.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "verbs/device.hpp"

@@ -7,7 +7,7 @@
 #include "base/socket_address.hpp"
 #include "base/ud_address.hpp"
 
-namespace forkverbs::provider {
+namespace forkverbs {
 
 // An IPv6 address, an IPv4 address mapped into IPv6, or a GID.
 Gid host_bits(const SocketAddress& address) noexcept;
@@ -33,4 +33,4 @@ std::optional<SocketAddress> parse_socket_address(std::string_view text);
 // Reads fi_addr_ib_ud://GID:QPN/LID/PKEY/SL, as fi_av_straddr writes it.
 std::optional<UdAddress> parse_ud_address(std::string_view text);
 
-}  // namespace forkverbs::provider
+}  // namespace forkverbs

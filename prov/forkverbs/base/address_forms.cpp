@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "provider/address_forms.hpp"
+#include "base/address_forms.hpp"
 
 #include <arpa/inet.h>
 #include <endian.h>
@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <string>
 
-#include "provider/text.hpp"
+#include "base/text.hpp"
 
-namespace forkverbs::provider {
+namespace forkverbs {
 namespace {
 
 constexpr size_t mapped_ipv4_offset = 12;
@@ -180,4 +180,4 @@ std::optional<UdAddress> parse_ud_address(std::string_view text) {
   return UdAddress{.gid = gid, .qp_number = *qp_number, .lid = *lid, .pkey = *pkey, .service_level = *level};
 }
 
-}  // namespace forkverbs::provider
+}  // namespace forkverbs

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-namespace forkverbs::provider {
+namespace forkverbs {
 
 // Removes and returns what comes before the first `separator`, or everything if there is none.
 inline std::string_view take_field(std::string_view& text, char separator) noexcept {
@@ -40,4 +40,4 @@ std::optional<Number> parse_number(std::string_view text, int base = 10) noexcep
   return value;
 }
 
-}  // namespace forkverbs::provider
+}  // namespace forkverbs
