@@ -2,6 +2,9 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "test/device/rdm_fixture.hpp"
@@ -26,6 +29,20 @@ bool readable(int fd, int timeout_ms = 0) {
 
 int try_wait(const Node& node, fid* object) {
   return fi_trywait(node.domain().fabric(), &object, 1);
+}
+
+// Until that many threads of this process are inside poll().
+void await_sleepers(size_t count) {
+  const auto sleeps = [](const std::filesystem::directory_entry& thread) {
+    std::string place;
+    std::ifstream{thread.path() / "wchan"} >> place;
+    return place.find("poll") != std::string::npos;
+  };
+  const auto sleepers = [&] {
+    return std::ranges::count_if(std::filesystem::directory_iterator{"/proc/self/task"}, sleeps);
+  };
+  for (fabtests::Deadline deadline; static_cast<size_t>(sleepers()) < count;)
+    deadline.pause("threads to sleep");
 }
 
 // Drives a node as an event loop does: it is polled only when its descriptor, or fi_trywait, says so.
@@ -147,6 +164,52 @@ TEST_F(Waiting, SignalEndsABlockingRead) {
     EXPECT_EQ(fi_cq_sread(a.cq(), &entry, 1, nullptr, long_enough), -FI_EAGAIN);
     EXPECT_FALSE(timeout.expired());
   }
+}
+
+TEST_F(Waiting, SignalEndsEveryBlockingRead) {
+  Node& a = add({.wait = FI_WAIT_UNSPEC});
+  const fabtests::Deadline timeout{5};
+  const auto read = [&] {
+    fi_cq_tagged_entry entry{};
+    EXPECT_EQ(fi_cq_sread(a.cq(), &entry, 1, nullptr, 5000), -FI_EAGAIN);
+  };
+  {
+    const std::array readers{std::jthread{read}, std::jthread{read}, std::jthread{read}};
+    await_sleepers(3);
+    fi_cq_signal(a.cq());
+  }
+  EXPECT_FALSE(timeout.expired());
+}
+
+TEST_F(Waiting, ASignalHandlerEndsABlockingRead) {
+  Node& a = add({.wait = FI_WAIT_UNSPEC});
+  const auto previous = std::signal(SIGUSR1, [](int) {});
+  const fabtests::Deadline timeout{5};
+  std::jthread reader{[&] {
+    fi_cq_tagged_entry entry{};
+    EXPECT_EQ(fi_cq_sread(a.cq(), &entry, 1, nullptr, 5000), -FI_EAGAIN);
+  }};
+  await_sleepers(1);
+  pthread_kill(reader.native_handle(), SIGUSR1);
+  reader.join();
+  std::signal(SIGUSR1, previous);
+  EXPECT_FALSE(timeout.expired());
+}
+
+// Those who wake in vain go back to sleep, and must not take the others' wake-up with them.
+TEST_F(Waiting, EachThreadOnACounterWakesAtItsThreshold) {
+  fid_cntr* counter = add().add_counter(0);
+  constexpr size_t count = 6;
+  const fabtests::Deadline timeout{5};
+  std::vector<std::jthread> waiters;
+  for (size_t i = 1; i <= count; ++i)
+    waiters.emplace_back([=] { EXPECT_EQ(fi_cntr_wait(counter, i, 5000), 0); });
+  for (size_t i = 0; i < count; ++i) {
+    await_sleepers(count - i);
+    fi_cntr_add(counter, 1);
+    waiters[i].join();
+  }
+  EXPECT_FALSE(timeout.expired());
 }
 
 // The sleeper holds no lock, and learns of work that was started while it slept.

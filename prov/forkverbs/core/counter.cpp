@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/counter.hpp"
 
-#include "base/clock.hpp"
 #include "core/member_entry.hpp"
 
 namespace forkverbs::core {
@@ -57,14 +56,14 @@ int Counter::set(uint64_t value) noexcept {
 
 int Counter::wait(uint64_t threshold, int timeout_ms) noexcept {
   std::optional<uint64_t> errors_at_start;
-  for (const Deadline deadline{timeout_ms};; wait_object().sleep(deadline.remaining_ms())) {
-    const Domain::Locked guard{domain()};
+  return sleep_until(timeout_ms, [&](bool has_timed_out, bool /*was_interrupted*/) -> std::optional<int> {
     if (!errors_at_start) errors_at_start = counts_.errors;
     if (counts_.successes < threshold) prepare_to_sleep();
     if (counts_.successes >= threshold) return 0;
     if (counts_.errors != errors_at_start) return -FI_EAVAIL;
-    if (deadline.passed()) return -FI_ETIMEDOUT;
-  }
+    if (has_timed_out) return -FI_ETIMEDOUT;
+    return std::nullopt;
+  });
 }
 
 constinit fi_ops_cntr Counter::operations = [] {

@@ -3,8 +3,6 @@
 
 #include <cstdio>
 
-#include "base/clock.hpp"
-
 namespace forkverbs::core {
 namespace {
 
@@ -107,19 +105,24 @@ ssize_t Cq::wait_and_read(void* buffer, size_t count, const void* condition, int
 ssize_t Cq::wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* /*condition*/,
                                int timeout_ms) noexcept {
   if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
-  for (const Deadline deadline{timeout_ms};; wait_object().sleep(deadline.remaining_ms())) {
-    const Domain::Locked guard{domain()};
+  std::optional<uint64_t> signals_at_start;
+  return sleep_until(timeout_ms, [&](bool has_timed_out, bool was_interrupted) -> std::optional<ssize_t> {
+    if (!signals_at_start) signals_at_start = signals_;
     if (entries_.empty()) progress();
     if (entries_.empty()) prepare_to_sleep();
     if (!entries_.empty()) return read_from<Source>(buffer, count, sources);
-    if (signalled_.exchange(false) || deadline.passed()) return -FI_EAGAIN;
-  }
+    const bool was_signalled = std::exchange(signalled_, false) || signals_ != signals_at_start;
+    if (was_signalled || has_timed_out || was_interrupted) return -FI_EAGAIN;
+    return std::nullopt;
+  });
 }
 
 int Cq::signal() noexcept {
   if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
+  const Domain::Locked guard{domain()};
   signalled_ = true;
-  wait_object().wake();
+  ++signals_;
+  ring();
   return 0;
 }
 

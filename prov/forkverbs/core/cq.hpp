@@ -132,7 +132,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
 
   fi_ops_cq* general_operations() const noexcept;
   [[gnu::cold]] bool grow() noexcept;
-  bool has_news() noexcept override { return !entries_.empty() || signalled_.exchange(false); }
+  bool has_news() noexcept override { return !entries_.empty() || std::exchange(signalled_, false); }
   ssize_t read_error(fi_cq_err_entry* buffer, uint64_t flags) noexcept;
   ssize_t wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) noexcept;
   ssize_t wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* condition,
@@ -143,7 +143,9 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   Ring<Completion> entries_;
   size_t spare_ = 0;
   fi_cq_attr attributes_;
-  std::atomic<bool> signalled_{false};
+  // A signal ends every wait that is under way, or else the next.
+  bool signalled_ = false;
+  uint64_t signals_ = 0;
   // One for each FI_EADDRNOTAVAIL entry, and the last one handed out.
   Ring<SocketAddress> unknown_senders_;
   SocketAddress reported_sender_;

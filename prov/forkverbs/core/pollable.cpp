@@ -23,9 +23,30 @@ void Pollable::prepare_to_sleep() noexcept {
     progress();
     return;
   }
-  wait_.clear();
+  // A thread that was woken, and finds the bell silent when it gets to run, stays asleep.
+  if (laggards_ == 0) wait_.clear();
   for (Source* source : sources_) source->prepare_to_sleep();
   may_be_asleep_ = true;
+}
+
+void Pollable::ring() noexcept {
+  may_be_asleep_ = false;
+  if (sleepers_ != 0) {
+    ++rings_;
+    laggards_ = sleepers_;
+  }
+  wait_.wake();
+}
+
+// The counts may be a child's, which has started them afresh.
+void Pollable::note_awake(uint64_t rings_before_sleep) noexcept {
+  if (sleepers_ != 0) --sleepers_;
+  if (laggards_ != 0 && rings_before_sleep != rings_) --laggards_;
+}
+
+Status Pollable::build() {
+  sleepers_ = laggards_ = 0;
+  return wait_.build();
 }
 
 int Pollable::try_wait() noexcept {

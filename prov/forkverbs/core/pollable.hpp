@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "base/clock.hpp"
 #include "core/domain.hpp"
 #include "core/wait_set.hpp"
 
@@ -36,7 +38,7 @@ class Pollable : public Member, public Waitable {
 
   int try_wait() noexcept override;
   int wait_fd() const noexcept override { return wait_.fd(); }
-  Status build() override { return wait_.build(); }
+  Status build() override;
   Status join_wait_set(fid_wait* set) { return membership_.join(wait_.kind(), set); }
   int control(int command, void* argument) noexcept { return wait_.control(command, argument); }
 
@@ -56,9 +58,23 @@ class Pollable : public Member, public Waitable {
 
   // A system call only if someone may be asleep.
   void wake_sleepers() noexcept {
-    if (may_be_asleep_) [[unlikely]] {
-      may_be_asleep_ = false;
-      wait_.wake();
+    if (may_be_asleep_) [[unlikely]]
+      ring();
+  }
+  void ring() noexcept;
+
+  // Sleeps between calls of `attempt(has_timed_out, was_interrupted)`, until one gives a result. Each runs
+  // under the domain's lock, and calls prepare_to_sleep() before it gives none.
+  template <class Attempt>
+  auto sleep_until(int timeout_ms, Attempt attempt) noexcept {
+    std::optional<uint64_t> rings_before_sleep;
+    bool was_interrupted = false;
+    for (const Deadline deadline{timeout_ms};; was_interrupted = !wait_.sleep(deadline.remaining_ms())) {
+      const Domain::Locked guard{domain()};
+      if (rings_before_sleep) note_awake(*rings_before_sleep);
+      if (const auto result = attempt(deadline.passed(), was_interrupted)) return *result;
+      ++sleepers_;
+      rings_before_sleep = rings_;
     }
   }
 
@@ -66,8 +82,14 @@ class Pollable : public Member, public Waitable {
   const std::vector<Source*>& sources() const noexcept { return sources_; }
 
  private:
+  void note_awake(uint64_t rings_before_sleep) noexcept;
+
   std::vector<Source*> sources_;
   bool may_be_asleep_ = false;
+  // Threads asleep in sleep_until(), and those of them that have yet to wake for the latest ring.
+  unsigned sleepers_ = 0;
+  unsigned laggards_ = 0;
+  uint64_t rings_ = 0;
   WaitObject wait_;
   WaitSet::Membership membership_{*this};
 };

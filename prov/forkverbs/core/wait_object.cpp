@@ -35,10 +35,10 @@ uint32_t FdSet::ready() const noexcept {
   return marks;
 }
 
-void FdSet::sleep(int timeout_ms) const noexcept {
+bool FdSet::sleep(int timeout_ms) const noexcept {
   // Unlike epoll_wait, this wakes every thread that sleeps here.
   pollfd watched{.fd = epoll_.get(), .events = POLLIN};
-  poll(&watched, 1, timeout_ms);
+  return poll(&watched, 1, timeout_ms) >= 0 || errno != EINTR;
 }
 
 Status WaitObject::check(fi_wait_obj kind) noexcept {
@@ -84,12 +84,10 @@ void WaitObject::clear() noexcept {
   if (rung_.exchange(false)) eventfd_read(bell_.get(), &rings);
 }
 
-void WaitObject::sleep(int timeout_ms) const noexcept {
-  if (has_fd()) {
-    set_.sleep(timeout_ms);
-  } else {
-    sched_yield();
-  }
+bool WaitObject::sleep(int timeout_ms) const noexcept {
+  if (has_fd()) return set_.sleep(timeout_ms);
+  sched_yield();
+  return true;
 }
 
 int WaitObject::control(int command, void* argument) const noexcept {

@@ -24,8 +24,8 @@ class FdSet {
   // The marks of the descriptors that are readable now.
   uint32_t ready() const noexcept;
 
-  // Until one is readable, a signal arrives or the time is up.
-  void sleep(int timeout_ms) const noexcept;
+  // Until one is readable or the time is up. False if a signal handler cut it short.
+  bool sleep(int timeout_ms) const noexcept;
 
  private:
   process::Descriptor epoll_;
@@ -52,7 +52,7 @@ class WaitObject {
   void clear() noexcept;
 
   // Hold no lock. A kind with no descriptor only yields.
-  void sleep(int timeout_ms) const noexcept;
+  bool sleep(int timeout_ms) const noexcept;
 
   // FI_GETWAIT and FI_GETWAITOBJ.
   int control(int command, void* argument) const noexcept;
