@@ -236,14 +236,17 @@ TEST_F(Messages, TheSourceIsFreeOnceTheSendCompletes) {
   }
 }
 
+// Kernels before 6.2 refuse to pin a shared mapping that is read-only, as a mapped file often is.
 TEST_F(Messages, ReadOnlyMemoryCanBeSent) {
-  for (const size_t size : one_of_each) {
-    const fabtests::Mapping pages{size};
-    Transfer& sent = a.filled(size);
-    std::copy(sent.payload().begin(), sent.payload().end(), reinterpret_cast<std::byte*>(pages.data()));
-    ASSERT_EQ(mprotect(pages.data(), size, PROT_READ), 0);
-    a.post([&] { return fi_send(a.ep(), pages.data(), size, nullptr, a.address_of(b), &sent); });
-    expect_delivered(sent, b.receive({.size = size}));
+  for (const int sharing : {MAP_PRIVATE, MAP_SHARED}) {
+    for (const size_t size : one_of_each) {
+      const fabtests::Mapping pages{size, sharing};
+      Transfer& sent = a.filled(size);
+      std::copy(sent.payload().begin(), sent.payload().end(), reinterpret_cast<std::byte*>(pages.data()));
+      ASSERT_EQ(mprotect(pages.data(), size, PROT_READ), 0);
+      a.post([&] { return fi_send(a.ep(), pages.data(), size, nullptr, a.address_of(b), &sent); });
+      expect_delivered(sent, b.receive({.size = size}));
+    }
   }
 }
 

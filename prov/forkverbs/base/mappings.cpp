@@ -67,4 +67,18 @@ std::optional<Mapping> parse_mapping(std::string_view line) noexcept {
   return mapping;
 }
 
+bool is_accessible(const void* start, size_t length, int protection) noexcept {
+  auto next = reinterpret_cast<uintptr_t>(start);
+  ProcLines lines{"/proc/self/maps"};
+  while (const auto line = lines.next()) {
+    const auto mapping = parse_mapping(*line);
+    if (!mapping || mapping->end <= next) continue;
+    if (mapping->start > next || (mapping->protection & protection) != protection) return false;
+    if (mapping->end - next >= length) return true;
+    length -= mapping->end - next;
+    next = mapping->end;
+  }
+  return false;
+}
+
 }  // namespace forkverbs

@@ -41,4 +41,7 @@ class ProcLines {
 // Nothing for a line that does not describe a mapping, as most in /proc/self/smaps do not.
 std::optional<Mapping> parse_mapping(std::string_view line) noexcept;
 
+// Whether every byte is mapped with at least this protection. Slow, and false without /proc.
+bool is_accessible(const void* start, size_t length, int protection) noexcept;
+
 }  // namespace forkverbs

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/rdma.hpp"
 
+#include <sys/mman.h>
+
+#include "base/mappings.hpp"
 #include "core/mr.hpp"
 #include "rdm/frame_writer.hpp"
 
@@ -110,6 +113,11 @@ bool send_notice(Engine& engine, Link& link, Operation& operation) noexcept {
   return true;
 }
 
+// Kernels refuse to pin some mappings of files and devices just as they refuse a bad address.
+bool can_be_copied(const iovec& part, int ibv_access) noexcept {
+  return is_accessible(part.iov_base, part.iov_len, (ibv_access & IBV_ACCESS_LOCAL_WRITE) != 0 ? PROT_WRITE : PROT_READ);
+}
+
 }  // namespace
 
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
@@ -125,7 +133,7 @@ Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void*
       operation.keys[i] = {region->lkey(), region->rkey()};
     } else if (part.iov_len >= worth_registering) {
       auto lease = engine.domain.cache().acquire(part.iov_base, part.iov_len, ibv_access);
-      if (!lease && lease.error() == -FI_EFAULT) return fail(FI_EFAULT);
+      if (!lease && lease.error() == -FI_EFAULT && !can_be_copied(part, ibv_access)) return fail(FI_EFAULT);
       if (!lease) continue;
       operation.keys[i] = {lease->lkey(), lease->rkey()};
       operation.leases[i] = std::move(*lease);

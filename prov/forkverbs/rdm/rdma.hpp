@@ -10,7 +10,7 @@ class Engine;
 
 // Gives an operation its buffers, and keys for those that the NIC can use with `ibv_access`: from their
 // descriptors, or from the cache if they are at least `worth_registering` long. A part that gets none is
-// copied. It fails only for a descriptor whose inherited memory is gone.
+// copied. It fails only for memory that is not there.
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
                       int ibv_access, size_t worth_registering) noexcept;
 
