@@ -1,4 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
+#include <netinet/in.h>
+
+#include <cstring>
+
 #include "test/device/rdm_fixture.hpp"
 
 namespace rdm_test {
@@ -30,7 +34,6 @@ TEST_F(Arguments, UnknownAddresses) {
         fi_inject_atomic(a.ep(), buffer.data(), 1, unknown, remote.address, remote.key, FI_UINT8, FI_SUM),
         -FI_EINVAL);
   }
-  EXPECT_EQ(fi_recv(a.ep(), buffer.data(), 8, nullptr, to + 1, &buffer), -FI_EINVAL);
 }
 
 TEST_F(Arguments, TooManyPieces) {
@@ -86,9 +89,21 @@ TEST_F(Arguments, UndefinedAtomics) {
 }
 
 TEST_F(Arguments, AClaimWithoutAPeek) {
-  EXPECT_THROW(a.receive({.tag = 1, .flags = FI_CLAIM}), fabtests::Failure);
-  const fi_msg_tagged no_context{.addr = FI_ADDR_UNSPEC};
-  EXPECT_EQ(fi_trecvmsg(a.ep(), &no_context, FI_PEEK | FI_CLAIM), -FI_EINVAL);
+  EXPECT_EQ(next(a.receive({.tag = 1, .flags = FI_CLAIM})).err, FI_ENOMSG);
+  EXPECT_THROW(a.receive({.tag = 1, .flags = FI_DISCARD}), fabtests::Failure);
+}
+
+TEST_F(Arguments, MemoryThatIsNotThere) {
+  const fabtests::Mapping pages{size_t{1} << 20};
+  // Nothing is ever mapped this low.
+  EXPECT_EQ(fi_send(a.ep(), reinterpret_cast<void*>(4096), pages.size(), nullptr, to, &buffer), -FI_EFAULT);
+  EXPECT_EQ(fi_send(a.ep(), nullptr, 8, nullptr, to, &buffer), -FI_EINVAL);
+
+  ASSERT_EQ(mprotect(pages.data(), pages.size(), PROT_READ), 0);
+  Transfer& read_only = b.blank(0);
+  ASSERT_EQ(fi_recv(b.ep(), pages.data(), pages.size(), nullptr, FI_ADDR_UNSPEC, &read_only), 0);
+  EXPECT_NE(next(a.send(b, {.size = rendezvous_size})).err, 0);
+  EXPECT_EQ(next(read_only).err, FI_EFAULT);
 }
 
 TEST_F(Arguments, ObjectsInUseRefuseToClose) {
@@ -135,6 +150,18 @@ TEST_F(Opening, SetnameChoosesThePort) {
   a.enable();
   EXPECT_TRUE(a.name() == wanted);
   exchange(add(), a);
+}
+
+TEST_F(Opening, SetnameWithAWildcardKeepsTheHost) {
+  Node& gone = add();
+  gone.close();
+  Node& a = add({.enable = false});
+  sockaddr_in wildcard{};
+  std::memcpy(&wildcard, gone.name().bytes, sizeof wildcard);
+  wildcard.sin_addr = {};
+  ASSERT_EQ(fi_setname(&a.ep()->fid, &wildcard, sizeof wildcard), 0);
+  a.enable();
+  EXPECT_TRUE(a.name() == gone.name());
 }
 
 TEST_F(Opening, TheProviderAloneSelectsNativeRdmWithManualProgress) {

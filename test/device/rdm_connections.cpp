@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <random>
 #include <thread>
 
 #include "fabtests/common/process.hpp"
@@ -12,7 +12,6 @@ namespace rdm_test {
 namespace {
 
 using Connections = RdmTest;
-using Load = RdmPair;
 
 TEST_F(Connections, SendsToOneself) {
   Node& a = add();
@@ -162,6 +161,26 @@ TEST_F(Connections, CloseDrainsAcceptedSends) {
   for (const auto& [sent, received] : all) expect_received(sent, received);
 }
 
+// Each reply that goes out while the endpoint closes is one more send for it to see to its end.
+TEST_F(Connections, CloseIsPromptWhileAPeerKeepsAsking) {
+  Node& a = add();
+  for (int round = 0; round < 5; ++round) {
+    Node& b = add();
+    flush(a, b);
+    b.paused = true;
+    // Those beyond the credits go once b has begun to close.
+    for (int i = 0; i < 70; ++i) a.send(b, {.flags = FI_DELIVERY_COMPLETE});
+    std::atomic<bool> is_closed = false;
+    const std::jthread closer{[&] {
+      const fabtests::Deadline soon{4};
+      b.close();
+      EXPECT_FALSE(soon.expired());
+      is_closed = true;
+    }};
+    until("the close", [&] { return is_closed.load(); });
+  }
+}
+
 TEST_F(Connections, CloseGivesUpOnAReceiverThatNeverComes) {
   Node& a = add();
   Node& b = add();
@@ -178,134 +197,90 @@ TEST_F(Connections, CloseGivesUpOnAReceiverThatNeverComes) {
   EXPECT_NE(next(received).err, 0);
 }
 
-TEST_F(Load, FarMoreSendsThanCreditsWithNoReceivePosted) {
-  std::vector<Transfer*> sent(1500);
-  for (size_t i = 0; i < sent.size(); ++i) {
-    sent[i] = &a.send(b, {.size = i % 50 == 0 ? one_of_each.begin()[i / 50 % 4] : i % 300, .tag = i % 3});
-  }
-  flush(a, b);
-  for (const size_t tag : {2, 0, 1}) {
-    for (size_t i = tag; i < sent.size(); i += 3) {
-      expect_delivered(*sent[i], b.receive({.size = sent[i]->size(), .tag = tag}));
-    }
-  }
-}
-
-TEST_F(Load, AStalledReceiverCausesBackPressureAndNoError) {
-  flush(a, b);
-  b.paused = true;
-  std::vector<Transfer*> sent;
-  for (int refusals = 0; refusals < 3; a.poll()) {
-    ASSERT_LT(sent.size(), 100'000U) << "the queue has no bound";
-    Transfer& one = a.filled(8);
-    const ssize_t result = a.try_send(a.address_of(b), {}, one);
-    ASSERT_TRUE(result == 0 || result == -FI_EAGAIN) << result;
-    refusals = result == 0 ? 0 : refusals + 1;
-    if (result == 0) sent.push_back(&one);
-  }
-  EXPECT_GE(sent.size(), a.info().tx_attr->size);
-  b.paused = false;
-  for (Transfer* one : sent) expect_delivered(*one, b.receive());
-}
-
-// Both sides use up their credits while each owes the other acknowledgements.
-TEST_F(Load, FloodsInBothDirections) {
-  flush(a, b);
-  std::vector<Posted> all;
-  for (size_t i = 0; i < 500; ++i) {
-    const size_t size = i % 50 < 2 ? rendezvous_size : 300;
-    all.push_back(post_both(i % 2 == 0 ? a : b, i % 2 == 0 ? b : a,
-                            {.size = size, .flags = FI_DELIVERY_COMPLETE}, {.size = size}, true));
-  }
-  for (const auto& [sent, received] : all) expect_delivered(sent, received);
-}
-
-// Any thread may read any completion; each context is a flag that the reader raises.
-struct alignas(8) Flag {
-  fi_context2 context;
-  std::atomic<bool> raised;
-};
-
-void stream(const Node& from, const Node& to, fi_addr_t address, uint64_t tag) {
-  const auto progress = [&] {
-    for (const Node* node : {&from, &to}) {
-      fi_cq_tagged_entry entry{};
-      const ssize_t count = fi_cq_read(node->cq(), &entry, 1);
-      if (count != -FI_EAGAIN) fabtests::check(count, "fi_cq_read");
-      if (count == 1) static_cast<Flag*>(entry.op_context)->raised = true;
-    }
-  };
-  const auto until = [&](const std::function<bool()>& condition) {
-    for (fabtests::Deadline deadline; !condition(); deadline.pause("a thread's message")) progress();
-  };
-  for (size_t i = 0; i < 40; ++i) {
-    const size_t size = one_of_each.begin()[(i + tag) % 4];
-    const Bytes out = fresh_bytes(size);
-    Bytes in(size);
-    Flag sent{};
-    Flag received{};
-    until([&] { return fi_tsend(from.ep(), out.data(), size, nullptr, address, tag, &sent) == 0; });
-    until(
-        [&] { return fi_trecv(to.ep(), in.data(), size, nullptr, FI_ADDR_UNSPEC, tag, 0, &received) == 0; });
-    until([&] { return sent.raised && received.raised; });
-    EXPECT_TRUE(in == out) << "tag " << tag << ", message " << i;
-  }
-}
-
-TEST_F(Load, ThreadsShareTwoEndpoints) {
-  const fi_addr_t to_a = b.address_of(a);
-  const fi_addr_t to_b = a.address_of(b);
-  std::vector<std::jthread> threads;
-  for (const uint64_t tag : {0, 1}) {
-    threads.emplace_back(stream, std::cref(a), std::cref(b), to_b, tag);
-    threads.emplace_back(stream, std::cref(b), std::cref(a), to_a, tag + 2);
-  }
-}
-
-// Run by a case of its own, which drops privileges and sets the limit.
-class LowLockedMemory : public RdmTest {
+// Three endpoints send, make progress and restart in a random order, and are held to a model: every send
+// ends, those that succeed arrive, none arrives twice or out of order, and none fails without a restart.
+class Churn : public RdmTest {
  protected:
-  static constexpr size_t size = size_t{64} << 20;
+  static constexpr size_t sends_per_round = 12;
 
-  void SetUp() override {
-    rlimit limit{};
-    ASSERT_EQ(getrlimit(RLIMIT_MEMLOCK, &limit), 0);
-    ASSERT_EQ(limit.rlim_cur, rlim_t{8} << 20) << "needs ulimit -l 8192";
-    ASSERT_NE(geteuid(), 0U) << "needs an unprivileged user";
+  struct Sent {
+    size_t from;
+    size_t to;
+    Transfer* transfer;
+  };
+
+  void play_round(bool restarts) {
+    std::array<std::vector<Transfer*>, 3> received;
+    const auto post_receives = [&](size_t i) {
+      for (size_t n = 0; n < sends_per_round; ++n)
+        received[i].push_back(&live_[i]->receive({.size = rendezvous_size}));
+    };
+    for (const size_t i : {0, 1, 2}) post_receives(i);
+    // The one that restarts sends nothing before that, so that closing has nothing to wait for.
+    const size_t victim = random_() % 3;
+    const size_t moment = restarts ? random_() % sends_per_round : SIZE_MAX;
+    std::vector<Sent> sent;
+    for (size_t n = 0; n < sends_per_round; ++n) {
+      if (n == moment) {
+        cancel_unused(*live_[victim], received[victim]);
+        live_[victim]->close();
+        live_[victim] = &add({.port = port_of(live_[victim]->name())});
+        post_receives(victim);
+      }
+      const size_t from = (victim + (restarts && n < moment ? 1 + random_() % 2 : random_())) % 3;
+      const size_t to = random_() % 3;
+      const Send send{.size = one_of_each.begin()[random_() % 4],
+                      .flags = FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE,
+                      .data = n};
+      sent.push_back({from, to, &live_[from]->send(*live_[to], send)});
+      for (unsigned polls = random_() % 4; polls != 0; --polls) {
+        usleep(2000);
+        live_[random_() % 3]->poll();
+      }
+    }
+    for (const Sent& one : sent) next(*one.transfer);
+    linger();
+    for (const size_t i : {0, 1, 2}) {
+      check(sent, i, received[i], restarts ? victim : SIZE_MAX);
+      cancel_unused(*live_[i], received[i]);
+    }
   }
 
-  void send_large(Node& node, fi_addr_t to, const fabtests::Mapping& pages, uint64_t seed) {
-    fabtests::fill_pattern(pages.slice(), seed);
-    Transfer& context = node.blank(0);
-    node.post([&] { return fi_tsend(node.ep(), pages.data(), size, nullptr, to, seed, &context); });
-    succeed(context);
+ private:
+  void cancel_unused(Node& node, const std::vector<Transfer*>& received) {
+    for (Transfer* one : received) fi_cancel(&node.ep()->fid, one);
+    while (node.poll()) {
+    }
   }
+
+  static void check(const std::vector<Sent>& sent, size_t to, const std::vector<Transfer*>& received,
+                    size_t victim) {
+    std::array<uint64_t, 3> next_at_least{};
+    std::array<bool, sends_per_round> arrived{};
+    for (const Transfer* one : received) {
+      if (one->completions.empty() || one->completions[0].err != 0) continue;
+      const uint64_t number = one->completions[0].data;
+      EXPECT_GE(number, std::exchange(next_at_least[sent.at(number).from], number + 1));
+      EXPECT_TRUE(one->holds(sent[number].transfer->payload()));
+      arrived[number] = true;
+    }
+    for (size_t n = 0; n < sent.size(); ++n) {
+      if (sent[n].to != to || to == victim) continue;
+      const int error = sent[n].transfer->completions[0].err;
+      EXPECT_TRUE(error == 0 ? arrived[n] : sent[n].from == victim)
+          << "send " << n << ": " << fi_strerror(error);
+    }
+  }
+
+  std::mt19937 random_{11};
+  std::array<Node*, 3> live_{&add(), &add(), &add()};
 };
 
-TEST_F(LowLockedMemory, ParentAndChildEachSend64MiB) {
-  fabtests::set_patience(100);
-  fabtests::Child server{[](const fabtests::Channel& client) {
-    Network network;
-    Node& node = network.add();
-    client.send(node.name());
-    const fabtests::Mapping pages{size};
-    for (const uint64_t seed : {1, 2}) {
-      Transfer& context = node.blank(0);
-      node.post([&] {
-        return fi_trecv(node.ep(), pages.data(), size, nullptr, FI_ADDR_UNSPEC, seed, 0, &context);
-      });
-      fabtests::require(network.succeed(context).len == size, "the message is short");
-      fabtests::check_pattern(pages.slice(), seed, "the message");
-    }
-    network.until("the senders", [&] { return client.readable(); });
-  }};
-  Node& a = add();
-  const fi_addr_t to = a.address_of(server.channel().receive<fabtests::Address>());
-  const fabtests::Mapping pages{size};
-  send_large(a, to, pages, 1);
-  EXPECT_EQ(fabtests::run_in_child([&] { send_large(a, to, pages, 2); }).describe(), "ok");
-  server.channel().notify();
-  EXPECT_EQ(server.wait().describe(), "ok");
+TEST_F(Churn, ConnectsAndRestartsInAnyOrder) {
+  for (int round = 0; round < 8; ++round) {
+    SCOPED_TRACE(round);
+    play_round(round % 4 != 0);
+  }
 }
 
 }  // namespace

@@ -175,7 +175,8 @@ void Endpoint::drain() noexcept {
     bool is_quiet = true;
     engine_->links.for_each([&](Link& link) {
       if (link.state != Link::State::established) return;
-      if (!has_posted_markers && link.ring.size() < SendRing::depth) engine_->doorbell.post_marker(link);
+      const bool needs_marker = !has_posted_markers || !link.ring.will_empty();
+      if (needs_marker && link.ring.size() < SendRing::depth) engine_->doorbell.post_marker(link);
       is_quiet &= link.ring.empty();
     });
     has_posted_markers = true;
@@ -217,8 +218,9 @@ int Endpoint::get_name(void* address, size_t* length) const noexcept {
 
 // An enabled endpoint may take it too, which lets a daemon have its dead parent's port.
 Status Endpoint::set_name(const void* address, size_t length) noexcept {
-  const auto name = SocketAddress::from(address, length);
+  auto name = SocketAddress::from(address, length);
   if (!name || name->family() != address_.family()) return fail(FI_EINVAL);
+  if (name->is_wildcard()) name = address_.with_port(name->port());
   if (*name == engine_->connector.address()) return {};
   FV_TRY(engine_->connector.bind(*name));
   address_ = *name;

@@ -35,6 +35,8 @@ class SendRing {
 
   uint32_t size() const noexcept { return tail_ - head_; }
   bool empty() const noexcept { return head_ == tail_; }
+  // Whether a completion will come that empties it.
+  bool will_empty() const noexcept { return unsignalled_ == 0; }
   bool has_room() const noexcept { return size() < allowance_; }
   uint32_t allowance() const noexcept { return allowance_; }
   void set_allowance(uint32_t allowance) noexcept { allowance_ = allowance; }

@@ -1,0 +1,13 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 6.1
+# full-runs-on: 5.10 6.12
+# time-limit: 240
+# A user who may lock only 8 MiB sends 64 MiB, from a parent and from its child.
+. "$(dirname "$0")/lib/case.sh"
+
+program=$FORKVERBS_BUILD/test/device/rdm_tests
+need_guest
+need "$program" setpriv
+ulimit -l 8192
+exec setpriv --reuid 1000 --regid 1000 --clear-groups "$program" --gtest_filter='LowLockedMemory.*'
