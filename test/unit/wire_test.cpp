@@ -42,8 +42,9 @@ TEST(Wire, GoldenNumbers) {
             numbers(1, 2, 3, 4, 5, 6, 7, 8, 9, 128, 129, 130));
   EXPECT_EQ(numbers(tagged_flag, data_flag, hold_flag, wants_rma_notices), numbers(1, 2, 4, 1));
   EXPECT_EQ(numbers(Verdict::success, Verdict::denied, Verdict::invalid), numbers(0, 1, 2));
-  EXPECT_EQ(numbers(Reason::no_common_version, Reason::foreign, Reason::crossed, Reason::duplicate, Reason::busy),
-            numbers(1, 2, 3, 4, 5));
+  EXPECT_EQ(
+      numbers(Reason::no_common_version, Reason::foreign, Reason::crossed, Reason::duplicate, Reason::busy),
+      numbers(1, 2, 3, 4, 5));
   EXPECT_EQ(numbers(max_payload, max_frame, max_eager_message, max_message, max_atomic, max_ranges, window,
                     max_announced, no_id),
             numbers(8192, 8384, 65536, 1ULL << 40, 4096, 4, 64, 65536, 0xffffffff));

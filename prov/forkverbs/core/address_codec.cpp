@@ -98,7 +98,8 @@ Result<RawAddress> resolve(uint32_t format, const char* node, const char* servic
   Result<SocketAddress> address =
       service != nullptr ? look_up(family, node, service, AI_NUMERICHOST) : read_text(family, node);
   if (address && node_step != 0) {
-    address = address->family() != AF_IB ? Result<SocketAddress>{step_address(*address, node_step)} : fail(FI_EINVAL);
+    address = address->family() != AF_IB ? Result<SocketAddress>{step_address(*address, node_step)}
+                                         : fail(FI_EINVAL);
   } else if (!address && service != nullptr) {
     address = node_step == 0 ? look_up(family, node, service, 0)
                              : look_up_stepped_name(family, node, service, node_step);

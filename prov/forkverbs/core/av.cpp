@@ -105,8 +105,7 @@ int Av::insert_symmetric(const char* node, size_t nodes, const char* service, si
                          fi_addr_t* indexes, uint64_t flags, void* context) noexcept {
   if (codec_.resolve == nullptr) return -FI_ENOSYS;
   size_t count = 0;
-  if (node == nullptr || __builtin_mul_overflow(nodes, services, &count))
-    return -FI_EINVAL;
+  if (node == nullptr || __builtin_mul_overflow(nodes, services, &count)) return -FI_EINVAL;
   return insert_each(count, indexes, flags, context, [&](size_t i) {
     return codec_.resolve(format(), node, service, i / services, i % services);
   });

@@ -9,10 +9,10 @@
 #include <bit>
 #include <memory>
 
-#include "process/descriptor.hpp"
-#include "process/locks.hpp"
 #include "base/address_forms.hpp"
 #include "base/text.hpp"
+#include "process/descriptor.hpp"
+#include "process/locks.hpp"
 
 namespace forkverbs::provider {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstdlib>
 
 #include "base/log.hpp"
-#include "provider/refusal.hpp"
 #include "base/text.hpp"
+#include "provider/refusal.hpp"
 
 namespace forkverbs::provider {
 namespace {

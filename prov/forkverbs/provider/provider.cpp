@@ -4,13 +4,13 @@
 #include <pthread.h>
 
 #include "base/log.hpp"
+#include "base/text.hpp"
 #include "config.h"
 #include "memory/fork_policy.hpp"
 #include "process/epoch.hpp"
 #include "provider/abi.hpp"
 #include "provider/getinfo.hpp"
 #include "provider/parameters.hpp"
-#include "base/text.hpp"
 #include "provider/transports.hpp"
 
 namespace forkverbs::provider {

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <memory>
 
-#include "provider/abi.hpp"
 #include "base/address_forms.hpp"
-#include "provider/interfaces.hpp"
 #include "base/text.hpp"
+#include "provider/abi.hpp"
+#include "provider/interfaces.hpp"
 
 namespace forkverbs::provider {
 namespace {

@@ -9,9 +9,9 @@
 #include <cstdio>
 #include <map>
 
+#include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
-#include "base/address_forms.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "verbs/device.hpp"

@@ -115,7 +115,8 @@ bool send_notice(Engine& engine, Link& link, Operation& operation) noexcept {
 
 // Kernels refuse to pin some mappings of files and devices just as they refuse a bad address.
 bool can_be_copied(const iovec& part, int ibv_access) noexcept {
-  return is_accessible(part.iov_base, part.iov_len, (ibv_access & IBV_ACCESS_LOCAL_WRITE) != 0 ? PROT_WRITE : PROT_READ);
+  return is_accessible(part.iov_base, part.iov_len,
+                       (ibv_access & IBV_ACCESS_LOCAL_WRITE) != 0 ? PROT_WRITE : PROT_READ);
 }
 
 }  // namespace
