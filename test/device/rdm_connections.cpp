@@ -161,24 +161,28 @@ TEST_F(Connections, CloseDrainsAcceptedSends) {
   for (const auto& [sent, received] : all) expect_received(sent, received);
 }
 
-// Each reply that goes out while the endpoint closes is one more send for it to see to its end.
-TEST_F(Connections, CloseIsPromptWhileAPeerKeepsAsking) {
+// The full receive queue of `a` holds up the last send of `b`, which meanwhile has to reply to one more.
+TEST_F(Connections, CloseIsPromptAfterALateReply) {
   Node& a = add();
-  for (int round = 0; round < 5; ++round) {
-    Node& b = add();
-    flush(a, b);
-    b.paused = true;
-    // Those beyond the credits go once b has begun to close.
-    for (int i = 0; i < 70; ++i) a.send(b, {.flags = FI_DELIVERY_COMPLETE});
-    std::atomic<bool> is_closed = false;
-    const std::jthread closer{[&] {
-      const fabtests::Deadline soon{4};
-      b.close();
-      EXPECT_FALSE(soon.expired());
-      is_closed = true;
-    }};
-    until("the close", [&] { return is_closed.load(); });
-  }
+  const std::array others{&add(), &add(), &add(), &add()};
+  for (Node* other : others) flush(*other, a);
+  Node& b = *others[3];
+  a.paused = b.paused = true;
+  for (size_t i = 0; i < 180; ++i) others[i % 3]->send(a);
+  linger();
+  b.send(a);
+  const fabtests::Deadline soon{4};
+  std::atomic<bool> is_closed = false;
+  const std::jthread closer{[&] {
+    b.close();
+    is_closed = true;
+  }};
+  usleep(200'000);
+  a.send(b, {.flags = FI_DELIVERY_COMPLETE});
+  usleep(200'000);
+  a.paused = false;
+  until("the close", [&] { return is_closed.load(); });
+  EXPECT_FALSE(soon.expired());
 }
 
 TEST_F(Connections, CloseGivesUpOnAReceiverThatNeverComes) {
