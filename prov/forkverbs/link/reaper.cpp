@@ -27,8 +27,8 @@ bool is_send(const ibv_wc& completion) noexcept {
   return (completion.wr_id & SendQueue::id_mark) != 0;
 }
 
-[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion,
-                                                    fi_cq_tagged_entry& entry) noexcept {
+template <class Format>
+[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
   return is_send(completion) ? SendQueue::complete_plainly(completion, entry)
@@ -185,10 +185,7 @@ inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
 
   const size_t wanted = std::min(count, static_cast<size_t>(polled));
   size_t taken = 0;
-  for (fi_cq_tagged_entry entry; taken < wanted && complete_plainly(completions[taken], entry); ++taken) {
-    // Each format is a prefix of the next.
-    std::memcpy(static_cast<Format*>(buffer) + taken, &entry, sizeof(Format));
-  }
+  while (taken < wanted && complete_plainly(completions[taken], static_cast<Format*>(buffer)[taken])) ++taken;
   cq.unreserve(taken);
   if (taken != static_cast<size_t>(polled)) [[unlikely]] {
     self.queue_up(completions + taken, completions + polled);

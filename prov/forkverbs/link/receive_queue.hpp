@@ -58,15 +58,15 @@ class ReceiveQueue {
   }
 
   // Retires the receive of a successful completion and fills in `entry`, if one entry is all there is to do.
-  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion,
-                                                      fi_cq_tagged_entry& entry) noexcept {
+  template <class Format>
+  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
     Slot& slot = *reinterpret_cast<Slot*>(completion.wr_id);
     ReceiveQueue& queue = *slot.queue;
     if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || (slot.flags & FI_COMPLETION) == 0 || queue.fans_out_)
         [[unlikely]]
       return false;
     queue.release(slot);
-    entry = {.op_context = slot.context, .flags = FI_MSG | FI_RECV, .len = completion.byte_len};
+    entry = plain_entry<Format>(slot.context, FI_MSG | FI_RECV, completion.byte_len);
     return true;
   }
 

@@ -21,6 +21,16 @@ namespace forkverbs::link {
   return 0;
 }
 
+// A completion without CQ data, in any of the CQ formats.
+template <class Format>
+Format plain_entry(void* context, [[maybe_unused]] uint64_t flags, [[maybe_unused]] size_t length) noexcept {
+  if constexpr (std::is_same_v<Format, fi_cq_entry>) {
+    return {.op_context = context};
+  } else {
+    return {.op_context = context, .flags = flags, .len = length};
+  }
+}
+
 // What is in flight on a queue pair's send queue, in order. One completion retires all earlier requests,
 // so a request is signalled only if the application is owed an entry, or if room must be made.
 class SendQueue {
@@ -74,15 +84,15 @@ class SendQueue {
   bool is_probing() const noexcept { return probing_; }
 
   // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
-  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion,
-                                                      fi_cq_tagged_entry& entry) noexcept {
+  template <class Format>
+  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
     const Slot* slot = slot_of(completion);
     SendQueue& queue = *slot->queue;
     if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
       return false;
     queue.oldest_ = slot->next;
     ++queue.room_;
-    entry = {.op_context = slot->context, .flags = slot->flags & core::kind_flags};
+    entry = plain_entry<Format>(slot->context, slot->flags & core::kind_flags, 0);
     return true;
   }
 
