@@ -36,14 +36,13 @@ std::optional<fi_forkverbs_status> ask_provider(std::string name) {
   return status;
 }
 
-bool is_listed(const std::string& name) {
-  fi_info* list = nullptr;
-  if (fi_getinfo(FI_VERSION(1, 17), nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &list) != 0) return false;
-  const fabtests::Info owner{list};
-  for (; list != nullptr; list = list->next) {
-    if (name == list->fabric_attr->prov_name) return true;
-  }
-  return false;
+// FI_PROVIDER lists the providers to use, or after a ^ those to leave out. Layers are joined by semicolons.
+bool is_left_out(const std::string& name) {
+  std::string filter = variable("FI_PROVIDER");
+  if (filter.empty()) return false;
+  const bool is_negated = filter.starts_with('^');
+  for (char& letter : filter) letter = letter == ';' || letter == '^' ? ',' : static_cast<char>(std::tolower(letter));
+  return (("," + filter + ",").find("," + name + ",") != std::string::npos) == is_negated;
 }
 
 // Where the plugin may be: on the path, where it was to be installed, or beside this program if moved.
@@ -65,9 +64,6 @@ void explain_absence(Report& report) {
   if (!file) {
     report.problem("plugin", std::string{"libfabric did not find "} + plugin_file + ", and neither can we",
                    "install forkverbs, or export FI_PROVIDER_PATH=the folder that holds that file");
-  } else if (dlopen(file->c_str(), RTLD_NOW | RTLD_NOLOAD) != nullptr) {
-    report.problem("plugin", "it loads, but FI_PROVIDER=" + variable("FI_PROVIDER") + " leaves it out",
-                   "export FI_PROVIDER=forkverbs");
   } else if (dlopen(file->c_str(), RTLD_NOW) == nullptr) {
     report.problem("plugin", std::string{"it cannot be loaded: "} + dlerror(),
                    "install the library that is named, or build forkverbs against this libfabric");
@@ -106,8 +102,13 @@ std::optional<std::string> check_plugin(Report& report) {
   report.ok("libfabric", version_text(fi_version()));
 
   for (const std::string name : {"forkverbs", "verbs"}) {
-    const auto status = is_listed(name) ? ask_provider(name) : std::nullopt;
+    const auto status = ask_provider(name);
     if (!status) continue;
+    if (is_left_out(name)) {
+      report.problem("plugin", "it loads, but FI_PROVIDER=" + variable("FI_PROVIDER") + " leaves it out",
+                     "export FI_PROVIDER=" + name);
+      return std::nullopt;
+    }
     report.ok("plugin", name == "verbs" ? "the alias loads, and answers as \"verbs\"" : "loads");
     describe_fork_mode(report, *status);
     return name;
