@@ -22,6 +22,7 @@ include prov/forkverbs/Makefile.include
 include test/unit/Makefile.include
 include test/device/Makefile.include
 include test/mlx5/Makefile.include
+include test/quirks/Makefile.include
 include test/mpi/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include

@@ -30,19 +30,25 @@ Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_
   outgoing_reads_ = read_depth(limits.max_qp_init_rd_atom);
 
   const auto create_with_less_inline = [&] {
-    for (ibv_qp_cap asked = capacity;; asked.max_inline_data = asked.max_inline_data * 3 / 4 / 16 * 16) {
+    for (ibv_qp_cap asked = capacity;; asked.max_inline_data = (asked.max_inline_data - 1) / 16 * 16) {
       ibv_qp_init_attr attributes{.qp_context = &marks_,
                                   .send_cq = send_cq,
                                   .recv_cq = receive_cq,
                                   .srq = shared_receives,
                                   .cap = asked,
                                   .qp_type = type};
+      // Some drivers refuse a size without setting errno.
+      errno = EINVAL;
       ibv_qp* qp = ibv_create_qp(domain.pd().for_queues(), &attributes);
       if (qp != nullptr) capacity = attributes.cap;
       if (qp != nullptr || errno != EINVAL || asked.max_inline_data == 0) return qp;
     }
   };
-  FV_TRY_ASSIGN(qp_, verbs::Qp::make("create a queue pair", create_with_less_inline));
+  const auto make = [&] { return verbs::Qp::make("create a queue pair", create_with_less_inline); };
+  auto made = make();
+  // A NIC's queues are pinned, and count against the same limit as cached registrations.
+  if (!made && made.error() == -FI_ENOMEM && memory::Cache::evict_idle()) made = make();
+  FV_TRY_ASSIGN(qp_, std::move(made));
   return {};
 }
 

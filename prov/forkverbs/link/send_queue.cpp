@@ -14,6 +14,7 @@ void SendQueue::open(const Limits& limits, core::Cq& cq) {
   // One slot is for a probe, and one tells a full ring from an empty one.
   slots_.resize(limits.size + 2);
   elements_.resize(std::max<size_t>(limits.parts, 1));
+  joined_.resize(limits.inline_length);
   for (size_t i = 0; i < slots_.size(); ++i) {
     slots_[i] = {.queue = this, .next = &slots_[(i + 1) % slots_.size()]};
   }
@@ -29,6 +30,12 @@ void SendQueue::forget() noexcept {
   room_ = limits_.size;
   until_signal_ = signal_interval_;
   probing_ = false;
+}
+
+int SendQueue::join(IovList parts, size_t length) noexcept {
+  gather(joined_.data(), parts, 0, length);
+  elements_[0] = {reinterpret_cast<uintptr_t>(joined_.data()), static_cast<uint32_t>(length)};
+  return 1;
 }
 
 void SendQueue::probe() noexcept {

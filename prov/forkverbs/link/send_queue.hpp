@@ -149,7 +149,7 @@ class SendQueue {
       if (is_inline) continue;
       if (const int error = local_key(message.descriptor(i), element.lkey); error != 0) return error;
     }
-    request_.num_sge = count;
+    request_.num_sge = is_inline && count > 1 ? join(message.iov, length) : count;
     request_.opcode = opcode;
     request_.send_flags = is_inline ? IBV_SEND_INLINE : 0;
     return 0;
@@ -161,6 +161,9 @@ class SendQueue {
     slot->flags = flags;
     request_.wr_id = reinterpret_cast<uintptr_t>(slot) + id_mark;
   }
+
+  // Some drivers garble inline data that comes in several parts. Returns the one element that it fills.
+  int join(IovList parts, size_t length) noexcept;
 
   // Undoes the last push if the driver refused it, and returns what post() should.
   [[gnu::cold]] ssize_t take_back(int result) noexcept;
@@ -180,6 +183,7 @@ class SendQueue {
   bool probing_ = false;
   std::vector<Slot> slots_;
   std::vector<ibv_sge> elements_;
+  std::vector<std::byte> joined_;
 };
 
 }  // namespace forkverbs::link
