@@ -45,7 +45,9 @@ void explain_mismatch(const SocketAddress& peer, wire::Reason reason) noexcept {
 }  // namespace
 
 Status Connector::open() noexcept {
-  if (TEMP_FAILURE_RETRY(getrandom(&incarnation_, sizeof incarnation_, 0)) < 0) {
+  // It must be unique, not secret, so it need not wait for entropy on a host that has just booted.
+  if (getrandom(&incarnation_, sizeof incarnation_, GRND_INSECURE) < 0 &&
+      TEMP_FAILURE_RETRY(getrandom(&incarnation_, sizeof incarnation_, 0)) < 0) {
     return verbs::report_failure("draw a random number", errno);
   }
   return channel_.open();
