@@ -37,7 +37,8 @@ struct ibv_qp* ibv_create_qp(struct ibv_pd* pd, struct ibv_qp_init_attr* attribu
   }
   __typeof__(ibv_create_qp)* create = (__typeof__(create))dlvsym(RTLD_NEXT, "ibv_create_qp", "IBVERBS_1.1");
   struct ibv_qp* qp = create(pd, attributes);
-  if (attributes->cap.max_inline_data > bnxt_re_inline_limit) attributes->cap.max_inline_data = bnxt_re_inline_limit;
+  if (attributes->cap.max_inline_data > bnxt_re_inline_limit)
+    attributes->cap.max_inline_data = bnxt_re_inline_limit;
   return qp;
 }
 

@@ -41,7 +41,8 @@ bool is_left_out(const std::string& name) {
   std::string filter = variable("FI_PROVIDER");
   if (filter.empty()) return false;
   const bool is_negated = filter.starts_with('^');
-  for (char& letter : filter) letter = letter == ';' || letter == '^' ? ',' : static_cast<char>(std::tolower(letter));
+  for (char& letter : filter)
+    letter = letter == ';' || letter == '^' ? ',' : static_cast<char>(std::tolower(letter));
   return (("," + filter + ",").find("," + name + ",") != std::string::npos) == is_negated;
 }
 
