@@ -108,6 +108,23 @@ TEST_F(Monitor, StopsWatchingWithTheLastWatch) {
   EXPECT_EQ(pages.with_flag("uw"), ".#..");
 }
 
+TEST_F(Monitor, JoinsNearbyWatchesSoThatTheyShareAMapping) {
+  const Pages many{1000};
+  for (const size_t page : {4, 8, 1, 900}) watch(many.range(page, 1));
+  const std::string watched = many.with_flag("uw");
+  EXPECT_TRUE(watched.starts_with(".########.")) << watched;
+  EXPECT_EQ(std::ranges::count(watched, '#'), 9);
+}
+
+TEST_F(Monitor, DoesNotJoinAcrossAFileMapping) {
+  const fabtests::Channel program{open("/proc/self/exe", O_RDONLY)};
+  ASSERT_NE(mmap(pages.range(1, 1).data(), page_size, PROT_READ, MAP_PRIVATE | MAP_FIXED, program.fd(), 0),
+            MAP_FAILED);
+  watch(pages.range(0, 1));
+  watch(pages.range(3, 1));
+  EXPECT_EQ(pages.with_flag("uw"), "#..#");
+}
+
 TEST_F(Monitor, LeavesAnotherUserfaultfdsMemoryAlone) {
   auto stale = monitor->watch(pages.range());
   pages.map_again(0, 4);

@@ -41,8 +41,25 @@ void UnmapMonitor::sweep_if_running() noexcept {
 }
 
 Result<UnmapMonitor::Watch> UnmapMonitor::watch(Range bytes) noexcept {
+  const TrackerSection section;
   if (broken_ || is_full()) return fail(FI_ENOSPC);
+  if (const Range joined = reaching_neighbours(bytes); joined != bytes) {
+    if (auto watched = watches_.acquire(joined)) return watched;
+  }
   return watches_.acquire(bytes);
+}
+
+// The kernel splits a mapping at each end of a watch. Watching the gaps as well keeps many nearby buffers
+// in one piece.
+Range UnmapMonitor::reaching_neighbours(Range bytes) const noexcept {
+  constexpr size_t reach = size_t{256} << 10;
+  const Range around{bytes.start - std::min(reach, bytes.start), bytes.end + reach};
+  Range joined = bytes;
+  watches_.for_each_unheld(around, [&](Range gap) {
+    if (gap.contains(bytes.start) && gap.start != around.start) joined.start = gap.start;
+    if (gap.contains(bytes.end - 1) && gap.end != around.end) joined.end = gap.end;
+  });
+  return joined;
 }
 
 bool UnmapMonitor::is_full() const noexcept {

@@ -36,6 +36,7 @@ class UnmapMonitor {
   void stop() noexcept;
   void run() noexcept;
   void sweep() noexcept;
+  Range reaching_neighbours(Range bytes) const noexcept;
 
   Userfault userfault_;
   IntervalTracker watches_{userfault_};
