@@ -86,7 +86,7 @@ constexpr Pattern all_patterns[] = {
     {"unexpected", tagged, arrive_unexpected, 1, small_size, 64},
     {"4k", tagged, exchange, 1, 4 * kibibyte, 64},
     {"64k", tagged, exchange, 1, 64 * kibibyte, 32},
-    {"1m", tagged, exchange, 1, mebibyte, 8},
+    {"1m", tagged, exchange, 1, mebibyte, 4},
     {"write", one_sided, write, 1, small_size, 64},
     {"read", one_sided, read, 1, small_size, 64},
     {"atomic", one_sided, fetch_add, 1, sizeof(uint64_t), 64},
