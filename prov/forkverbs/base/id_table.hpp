@@ -27,7 +27,7 @@ class IdTable {
     --size_;
   }
 
-  T* find(uint32_t id) const noexcept { return id < slots_.size() ? slots_[id].object : nullptr; }
+  T* find(uint32_t id) const noexcept { return id < slot_count_ ? slots_[id].object : nullptr; }
   size_t size() const noexcept { return size_; }
 
   // `visit` may insert and erase.
@@ -52,11 +52,13 @@ class IdTable {
     } catch (const std::exception&) {
       return false;
     }
-    first_free_ = static_cast<uint32_t>(slots_.size() - 1);
+    first_free_ = slot_count_++;
     return true;
   }
 
   std::vector<Slot> slots_;
+  // Kept, since a vector has to work its size out.
+  uint32_t slot_count_ = 0;
   uint32_t first_free_ = none;
   size_t size_ = 0;
 };

@@ -24,8 +24,11 @@ class Slab {
   T* create() noexcept {
     if (free_ == nullptr && !grow()) [[unlikely]]
       return nullptr;
-    return new (std::exchange(free_, free_->next)) T;
+    return &create_from_free();
   }
+
+  bool has_free() const noexcept { return free_ != nullptr; }
+  T& create_from_free() noexcept { return *new (std::exchange(free_, free_->next)) T; }
 
   void destroy(T* object) noexcept {
     object->~T();

@@ -22,8 +22,10 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   const fi_cq_attr& attributes() const noexcept { return attributes_; }
 
   // Sets one entry aside, for complete(), fail() or unreserve(). False if memory has run out.
-  [[nodiscard]] bool reserve() noexcept {
-    if (spare_ == 0 && !grow()) [[unlikely]]
+  [[nodiscard]] bool reserve() noexcept { return reserve_plainly() || (grow() && reserve_plainly()); }
+  // The same, but false where the queue would have to grow.
+  [[nodiscard]] bool reserve_plainly() noexcept {
+    if (spare_ == 0) [[unlikely]]
       return false;
     --spare_;
     return true;
@@ -49,7 +51,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   void attach_as(S& source) {
     attach(source);
     fi_ops_cq* direct = table_for(domain(), operations<S, Domain::Locked>, operations<S, Domain::Unlocked>);
-    ops = sources().size() == 1 || ops == direct ? direct : general_operations();
+    ops = sources().size() == 1 || ops->readfrom == direct->readfrom ? direct : general_operations();
   }
 
   // Lets the only source serve fi_cq_read. While no entry is queued, it may then hand completions straight
@@ -60,6 +62,13 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
     ops = &own_operations_;
   }
   bool is_empty() const noexcept { return entries_.empty(); }
+  using Pollable::sources;
+
+  // What read() does after it has driven the sources.
+  template <class Format>
+  ssize_t read_queued(void* buffer, size_t count) noexcept {
+    return entries_.empty() ? -FI_EAGAIN : take<Format>(buffer, count, nullptr);
+  }
 
   template <class S>
   ssize_t read(void* buffer, size_t count) noexcept {

@@ -17,7 +17,12 @@ struct MemberEntry {
     if (!domain.is_current()) [[unlikely]]
       return revive_first<method, R>(handle, args...);
     const Guard guard{domain};
-    return std::invoke(method, self, args...);
+    // A direct call, unlike std::invoke, lets the method ask to be inlined.
+    if constexpr (std::is_member_function_pointer_v<decltype(method)>) {
+      return (self.*method)(args...);
+    } else {
+      return method(self, args...);
+    }
   }
 
   // For a call that sleeps, and so takes the domain's lock itself.

@@ -10,6 +10,8 @@ namespace forkverbs::core {
 
 // Every form of send and receive, for an endpoint that has tx(), rx(), send(const Message&) and
 // receive(const Message&). Inline those two, and each form keeps only the branches that it needs.
+// Or have send_plainly() and receive_plainly() too, which a single buffer tries first. They return false,
+// having changed nothing, for all but the usual case, and so their Message never has to exist in memory.
 template <class Ep>
 class MessageForms {
  public:
@@ -58,30 +60,46 @@ class MessageForms {
   [[gnu::always_inline]] static ssize_t send_one(Ep& ep, const void* buffer, size_t length, void* descriptor,
                                                  fi_addr_t peer, void* context, uint64_t flags, uint64_t data,
                                                  uint64_t tag) noexcept {
+    if constexpr (requires { &Ep::send_plainly; }) {
+      const iovec iov = make_iov(buffer, length);
+      void* only = descriptor;
+      if (ep.send_plainly({{&iov, 1}, &only, peer, context, flags, data, tag})) [[likely]]
+        return 0;
+    }
     const iovec iov = make_iov(buffer, length);
-    return ep.send({{&iov, 1}, &descriptor, peer, context, flags, data, tag});
+    void* only = descriptor;
+    return ep.send({{&iov, 1}, &only, peer, context, flags, data, tag});
   }
 
   static ssize_t send_many(Ep& ep, const Message& message) noexcept {
     return message.iov.data() == nullptr && !message.iov.empty() ? -FI_EINVAL : ep.send(message);
   }
 
-  static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+  [[gnu::always_inline]] static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
                              void* context, uint64_t flags, uint64_t tag, uint64_t ignore) noexcept {
+    if constexpr (requires { &Ep::receive_plainly; }) {
+      const iovec iov{buffer, length};
+      void* only = descriptor;
+      if (ep.receive_plainly({{&iov, 1}, &only, peer, context, flags, 0, tag, ignore})) [[likely]]
+        return 0;
+    }
     const iovec iov{buffer, length};
-    return ep.receive({{&iov, 1}, &descriptor, peer, context, flags, 0, tag, ignore});
+    void* only = descriptor;
+    return ep.receive({{&iov, 1}, &only, peer, context, flags, 0, tag, ignore});
   }
 
   static ssize_t receive_many(Ep& ep, const Message& message) noexcept {
     return message.iov.data() == nullptr && !message.iov.empty() ? -FI_EINVAL : ep.receive(message);
   }
 
-  static uint64_t sending(Ep& ep, uint64_t kind) noexcept { return ep.tx().default_flags() | FI_SEND | kind; }
+  // The form alone says what kind a message is and whether it has CQ data, so the compiler knows too.
+  static constexpr uint64_t set_by_form = kind_flags | FI_REMOTE_CQ_DATA;
+  static uint64_t sending(Ep& ep, uint64_t kind) noexcept { return (ep.tx().default_flags() & ~set_by_form) | FI_SEND | kind; }
   static uint64_t receiving(Ep& ep, uint64_t kind) noexcept {
-    return ep.rx().default_flags() | FI_RECV | kind;
+    return (ep.rx().default_flags() & ~set_by_form) | FI_RECV | kind;
   }
 
-  static ssize_t recv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+  [[gnu::always_inline]] static ssize_t recv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
                       void* context) noexcept {
     return receive_one(ep, buffer, length, descriptor, peer, context, receiving(ep, FI_MSG), 0, 0);
   }
@@ -97,7 +115,7 @@ class MessageForms {
     return receive_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags});
   }
 
-  static ssize_t send(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+  [[gnu::always_inline]] static ssize_t send(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
                       void* context) noexcept {
     return send_one(ep, buffer, length, descriptor, peer, context, sending(ep, FI_MSG), 0, 0);
   }
@@ -113,23 +131,23 @@ class MessageForms {
     return send_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, m->data});
   }
 
-  static ssize_t senddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
+  [[gnu::always_inline]] static ssize_t senddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
                           fi_addr_t peer, void* context) noexcept {
     const uint64_t flags = sending(ep, FI_MSG | FI_REMOTE_CQ_DATA);
     return send_one(ep, buffer, length, descriptor, peer, context, flags, data, 0);
   }
 
-  static ssize_t inject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer) noexcept {
+  [[gnu::always_inline]] static ssize_t inject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_MSG, 0, 0);
   }
 
-  static ssize_t injectdata(Ep& ep, const void* buffer, size_t length, uint64_t data,
+  [[gnu::always_inline]] static ssize_t injectdata(Ep& ep, const void* buffer, size_t length, uint64_t data,
                             fi_addr_t peer) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_MSG | FI_REMOTE_CQ_DATA, data,
                     0);
   }
 
-  static ssize_t trecv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer, uint64_t tag,
+  [[gnu::always_inline]] static ssize_t trecv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer, uint64_t tag,
                        uint64_t ignore, void* context) noexcept {
     return receive_one(ep, buffer, length, descriptor, peer, context, receiving(ep, FI_TAGGED), tag, ignore);
   }
@@ -147,7 +165,7 @@ class MessageForms {
         ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, 0, m->tag, m->ignore});
   }
 
-  static ssize_t tsend(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
+  [[gnu::always_inline]] static ssize_t tsend(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
                        uint64_t tag, void* context) noexcept {
     return send_one(ep, buffer, length, descriptor, peer, context, sending(ep, FI_TAGGED), 0, tag);
   }
@@ -163,17 +181,17 @@ class MessageForms {
     return send_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, m->data, m->tag});
   }
 
-  static ssize_t tsenddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
+  [[gnu::always_inline]] static ssize_t tsenddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
                            fi_addr_t peer, uint64_t tag, void* context) noexcept {
     const uint64_t flags = sending(ep, FI_TAGGED | FI_REMOTE_CQ_DATA);
     return send_one(ep, buffer, length, descriptor, peer, context, flags, data, tag);
   }
 
-  static ssize_t tinject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer, uint64_t tag) noexcept {
+  [[gnu::always_inline]] static ssize_t tinject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer, uint64_t tag) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_TAGGED, 0, tag);
   }
 
-  static ssize_t tinjectdata(Ep& ep, const void* buffer, size_t length, uint64_t data, fi_addr_t peer,
+  [[gnu::always_inline]] static ssize_t tinjectdata(Ep& ep, const void* buffer, size_t length, uint64_t data, fi_addr_t peer,
                              uint64_t tag) noexcept {
     const uint64_t flags = injected | FI_TAGGED | FI_REMOTE_CQ_DATA;
     return send_one(ep, buffer, length, nullptr, peer, nullptr, flags, data, tag);

@@ -19,10 +19,11 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
 
   // Registers it again if it was inherited. Call it on a current domain, before reading either key.
   Status make_current() noexcept {
-    if (registered_.load(std::memory_order_acquire)) [[likely]]
+    if (is_current()) [[likely]]
       return {};
     return revive();
   }
+  bool is_current() const noexcept { return registered_.load(std::memory_order_acquire); }
   uint32_t lkey() const noexcept { return lkey_; }
   uint32_t rkey() const noexcept { return rkey_; }
 

@@ -18,9 +18,13 @@ class Credits {
 
   // Accounts for an arriving frame. False if the peer has overdrawn, or gives back more than it got.
   [[nodiscard]] bool admit(bool is_request, uint16_t returned) noexcept {
-    available_ += returned;
-    owed_ += is_request ? 1 : 0;
-    return available_ <= wire::window && owed_ <= wire::window;
+    const uint32_t available = available_ + returned;
+    const uint32_t owed = owed_ + (is_request ? 1 : 0);
+    if (available > wire::window || owed > wire::window) [[unlikely]]
+      return false;
+    available_ = available;
+    owed_ = owed;
+    return true;
   }
 
   // Whether what we owe is worth a frame of its own.

@@ -16,8 +16,4 @@ void Endpoint::install_data_operations() noexcept {
   atomic = table_for(domain(), atomic_operations<Endpoint, Locked>, atomic_operations<Endpoint, Unlocked>);
 }
 
-void Endpoint::attach_to(core::Cq& cq) {
-  cq.attach_as(*this);
-}
-
 }  // namespace forkverbs::rdm

@@ -20,13 +20,20 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   void progress() noexcept override { engine_->progress(); }
   void prepare_to_sleep() noexcept override { engine_->prepare_to_sleep(); }
 
-  [[gnu::always_inline]] ssize_t send(const core::Message& message) noexcept {
-    if (send_inline(*engine_, message)) [[likely]]
-      return 0;
-    return is_enabled_ ? queue_message(*engine_, transmit_limit_, message) : -FI_EOPBADSTATE;
+  // An endpoint that is not enabled has no links.
+  [[gnu::always_inline]] bool send_plainly(const core::Message& message) noexcept {
+    return rdm::send_plainly(*engine_, reporter_, message);
   }
 
-  [[gnu::always_inline]] ssize_t receive(const core::Message& request) noexcept {
+  ssize_t send(const core::Message& message) noexcept {
+    return is_enabled_ ? send_message(*engine_, transmit_limit_, message) : -FI_EOPBADSTATE;
+  }
+
+  [[gnu::always_inline]] bool receive_plainly(const core::Message& request) noexcept {
+    return is_enabled_ && engine_->fault() == 0 && post_plainly(*engine_, inbox_, request, request.peer | ignored_source_);
+  }
+
+  ssize_t receive(const core::Message& request) noexcept {
     if (!is_enabled_ || engine_->fault() != 0) [[unlikely]]
       return is_enabled_ ? -engine_->fault() : -FI_EOPBADSTATE;
     return post_receive(*engine_, request, request.peer | ignored_source_);
@@ -50,9 +57,13 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   static fi_ops_ep endpoint_operations;
   static fi_ops_cm naming_operations;
 
-  // In data_ops.cpp, which alone pays for compiling the data path.
+  // In data_ops.cpp and cq_ops.cpp, which alone pay for compiling the data path.
   void install_data_operations() noexcept;
   void attach_to(core::Cq& cq);
+  template <class Format>
+  [[gnu::always_inline]] static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
+  template <class Guard>
+  static decltype(fi_ops_cq::read) read_entry(fi_cq_format format) noexcept;
 
   static int close(struct fid* handle) noexcept;
   Status bind(struct fid* handle, uint64_t flags) noexcept;

@@ -3,6 +3,7 @@
 
 #include <sys/timerfd.h>
 
+#include "rdm/progress.hpp"
 #include "rdm/target.hpp"
 
 namespace forkverbs::rdm {
@@ -16,12 +17,22 @@ constexpr size_t first_cq_entries = 8191;
 // Under sustained traffic, the clock is read once in so many polls.
 constexpr unsigned polls_per_clock_read = 32;
 
-Envelope envelope_of(uint8_t flags, uint64_t tag, uint64_t data, size_t length) noexcept {
-  const bool is_tagged = (flags & wire::tagged_flag) != 0;
-  const bool has_data = (flags & wire::data_flag) != 0;
-  return {(is_tagged ? FI_TAGGED : 0) | (has_data ? FI_REMOTE_CQ_DATA : 0), is_tagged ? tag : 0,
-          has_data ? data : 0, length};
-}
+// Reports plain completions as any others are.
+class ReporterSink {
+ public:
+  explicit ReporterSink(Reporter& reporter) noexcept : reporter_{reporter} {}
+
+  static bool has_room() noexcept { return true; }
+  static void keep_order() noexcept {}
+  void transmitted(void* context, uint64_t flags) noexcept { reporter_.transmit_succeeded(context, flags); }
+  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source, const std::byte* payload) noexcept {
+    fill_buffer(entry, payload);
+    reporter_.receive_succeeded(entry, source, true);
+  }
+
+ private:
+  Reporter& reporter_;
+};
 
 Outcome outcome_of(bool was_proper) noexcept {
   return was_proper ? Outcome::handled : Outcome::offence;
@@ -54,54 +65,38 @@ Status Engine::open(const SocketAddress& address) noexcept {
 }
 
 void Engine::progress() noexcept {
-  doorbell.ring_if_pending();
-  const int handled = poll();
-  if (links.has_closing() && handled < batch_size && stuck_count_ == 0) [[unlikely]]
-    links.reap();
-  if (handled == 0 || ++polls_ % polls_per_clock_read == 0) check_events_if_due();
+  ReporterSink sink{reporter};
+  progress(sink);
 }
 
 void Engine::prepare_to_sleep() noexcept {
   doorbell.ring_if_pending();
   check_events();
   cq.arm();
+  ReporterSink sink{reporter};
   // Whatever comes after arming wakes the sleeper, so there is no need to chase a busy queue.
   for (size_t left = cq.capacity() / batch_size + 1; left != 0; --left) {
-    if (poll() == batch_size) continue;
+    if (poll(sink) == batch_size) continue;
     if (stuck_count_ != 0 || !links.has_closing() || !links.reap()) break;
   }
 }
 
-int Engine::poll() noexcept {
-  if (stuck_count_ != 0) [[unlikely]]
-    return handle_completions(stuck_at_, std::exchange(stuck_count_, 0)) ? batch_size : 0;
-
-  const int count = ibv_poll_cq(cq.get(), batch_size, batch_.data());
-  if (count < 0) [[unlikely]] {
-    break_down(FI_EIO);
-    return 0;
+bool Engine::handle(const ibv_wc* completion, const ibv_wc* end) noexcept {
+  if (SendRing::is_send(*completion)) {
+    sender.complete(*completion);
+  } else if (!receive(*completion)) [[unlikely]] {
+    stuck_at_ = static_cast<int>(completion - batch_.data());
+    stuck_count_ = static_cast<int>(end - batch_.data());
+    schedule_tick();
+    return false;
   }
-  if (!handle_completions(0, count)) [[unlikely]]
-    return 0;
-  if (count < batch_size) {
-    burst_ = 0;
-  } else {
-    receive_pool.note_burst(burst_ += batch_size, links.size());
-  }
-  return count;
+  return true;
 }
 
-inline bool Engine::handle_completions(int first, int count) noexcept {
-  for (int i = first; i < count; ++i) {
-    const ibv_wc& completion = batch_[i];
-    if (SendRing::is_send(completion)) {
-      sender.complete(completion);
-    } else if (!receive(completion)) [[unlikely]] {
-      stuck_at_ = i;
-      stuck_count_ = count;
-      schedule_tick();
-      return false;
-    }
+bool Engine::resume() noexcept {
+  const ibv_wc* end = batch_.data() + std::exchange(stuck_count_, 0);
+  for (const ibv_wc* next = &batch_[stuck_at_]; next != end; ++next) {
+    if (!handle(next, end)) return false;
   }
   return true;
 }
@@ -180,6 +175,13 @@ void Engine::reject(const ibv_wc& completion) noexcept {
   } else {
     links.fail(*link, FI_ECONNRESET);
   }
+}
+
+void Engine::do_chores(int handled) noexcept {
+  if (links.has_closing() && handled < batch_size && stuck_count_ == 0) links.reap();
+  if (handled != 0 && until_clock_read_ != 0) return;
+  until_clock_read_ = polls_per_clock_read;
+  check_events_if_due();
 }
 
 // At most once for each step of the coarse clock.

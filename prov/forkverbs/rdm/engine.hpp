@@ -31,6 +31,9 @@ class Engine {
   const core::FdSet& events() const noexcept { return events_; }
 
   void progress() noexcept;
+  // In progress.hpp, which also says what a sink is.
+  template <class Sink>
+  void progress(Sink& sink) noexcept;
   void prepare_to_sleep() noexcept;
 
   // Timeouts are counted in ticks, which need progress, so that our own absence is not held against a peer.
@@ -64,12 +67,25 @@ class Engine {
   static constexpr int batch_size = 16;
 
   // The number of completions handled. Fewer than a batch means that the CQ is empty, or that we are stuck.
-  int poll() noexcept;
-  bool handle_completions(int first, int count) noexcept;
+  template <class Sink>
+  int poll(Sink& sink) noexcept;
+  template <class Sink>
+  bool handle_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  template <class Sink>
+  bool end_send_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  template <class Sink>
+  bool receive_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  template <uint8_t flags, class Sink>
+  bool match_plainly(const ibv_wc& completion, const std::byte* frame, Sink& sink) noexcept;
+
+  // These two return false if a completion has to wait for memory, and those after it with it.
+  [[gnu::noinline]] bool handle(const ibv_wc* completion, const ibv_wc* end) noexcept;
+  [[gnu::cold]] bool resume() noexcept;
   bool receive(const ibv_wc& completion) noexcept;
   Outcome dispatch(Link& link, const wire::Header& header, wire::Bytes body) noexcept;
   Outcome dispatch_other(Link& link, const wire::Header& header, wire::Bytes bytes) noexcept;
   [[gnu::cold]] void reject(const ibv_wc& completion) noexcept;
+  void do_chores(int handled) noexcept;
   void check_events_if_due() noexcept;
   void check_events() noexcept;
   void check_faults() noexcept;
@@ -81,7 +97,7 @@ class Engine {
   int stuck_count_ = 0;
   bool stuck_frame_is_admitted_ = false;
   size_t burst_ = 0;
-  unsigned polls_ = 0;
+  unsigned until_clock_read_ = 1;
   Milliseconds last_check_ = 0;
   Milliseconds eager_until_ = 0;
   bool tick_is_scheduled_ = false;

@@ -15,7 +15,7 @@ inline wire::Header next_header(const Engine& engine, Link& link, wire::Type typ
   if (wire::is_request(type)) link.credits.spend();
   // A peer that is slow to take our replies gets no credit to ask for more.
   const uint16_t returned = link.unsent_replies < wire::window ? link.credits.take_owed() : 0;
-  return {type, static_cast<uint8_t>(flags | engine.receiver.hold_flag()), returned, link.peer_hello.slot};
+  return wire::make_header(type, flags | engine.receiver.hold_flag(), returned, link.peer_hello.slot);
 }
 
 template <class T>

@@ -23,6 +23,7 @@ struct Receive : PostedQueue::Entry {
   uint64_t flags;
   size_t capacity;
   size_t part_count;
+  // The first is set, and empty, even if there is none.
   std::array<iovec, max_parts> parts;
   std::array<void*, max_parts> descriptors;
 
@@ -50,13 +51,21 @@ class Inbox {
     if (receive == nullptr) [[unlikely]]
       return nullptr;
     receive->pattern = pattern;
-    receive->capacity = total_length(request.iov);
-    receive->part_count = request.iov.size();
-    for (size_t i = 0; i < request.iov.size(); ++i) {
-      receive->parts[i] = request.iov[i];
-      receive->descriptors[i] = request.descriptor(i);
-    }
+    take_buffers(*receive, request);
     return receive;
+  }
+
+  // Accepts and posts a receive, unless that needs more memory or a new mask.
+  [[gnu::always_inline]] bool post_plainly(const core::Message& request, const Pattern& pattern) noexcept {
+    PostedQueue& posted = queue(request.flags);
+    if (!posted.is_plain(pattern.mask) || posted.size() >= max_posted_receives || !receives_.has_free() || !reporter_.accept_receive_plainly()) [[unlikely]]
+      return false;
+    Receive& receive = receives_.create_from_free();
+    receive.context = request.context;
+    receive.flags = request.flags;
+    take_buffers(receive, request);
+    posted.push_plainly(receive, pattern);
+    return true;
   }
 
   // Withdraws the receive if it cannot be posted.
@@ -68,7 +77,7 @@ class Inbox {
     return false;
   }
 
-  Receive* find(const Envelope& envelope, fi_addr_t source) noexcept {
+  [[gnu::always_inline]] Receive* find(const Envelope& envelope, fi_addr_t source) noexcept {
     return static_cast<Receive*>(queue(envelope.flags).find({source, envelope.tag}));
   }
 
@@ -89,6 +98,20 @@ class Inbox {
     }
     reporter_.receive_succeeded(entry, sender.index, (receive.flags & FI_COMPLETION) != 0);
     receives_.destroy(&receive);
+  }
+
+  // Whether the message fits in the receive's first part, and ends it with an ordinary completion.
+  bool is_plain(const Receive& posted, size_t length, fi_addr_t source) const noexcept {
+    return (posted.flags & (FI_COMPLETION | FI_MULTI_RECV)) == FI_COMPLETION && length <= posted.parts[0].iov_len &&
+           (source != FI_ADDR_NOTAVAIL || !reports_strangers_);
+  }
+
+  // Ends such a receive. The caller fills the buffer, and reports the entry.
+  [[gnu::always_inline]] fi_cq_tagged_entry end_plainly(Receive& posted, const Envelope& envelope) noexcept {
+    const fi_cq_tagged_entry entry = entry_for(posted, envelope);
+    queue(envelope.flags).discount(posted);
+    receives_.destroy(&posted);
+    return entry;
   }
 
   [[gnu::cold]] void fail(Receive& receive, int error) noexcept;
@@ -117,11 +140,27 @@ class Inbox {
     return receive;
   }
 
+  [[gnu::always_inline]] static void take_buffers(Receive& receive, const core::Message& request) noexcept {
+    receive.part_count = request.iov.size();
+    if (request.iov.size() == 1) {
+      receive.capacity = request.iov[0].iov_len;
+      receive.parts[0] = {request.iov[0].iov_base, request.iov[0].iov_len};
+      receive.descriptors[0] = request.descriptor(0);
+      return;
+    }
+    receive.capacity = total_length(request.iov);
+    receive.parts[0] = {};
+    for (size_t i = 0; i < request.iov.size(); ++i) {
+      receive.parts[i] = request.iov[i];
+      receive.descriptors[i] = request.descriptor(i);
+    }
+  }
+
   static fi_cq_tagged_entry entry_for(const Receive& receive, const Envelope& envelope) noexcept {
     return {.op_context = receive.context,
             .flags = (receive.flags & core::kind_flags) | envelope.flags,
             .len = envelope.length,
-            .buf = receive.part_count != 0 ? receive.parts[0].iov_base : nullptr,
+            .buf = receive.parts[0].iov_base,
             .data = envelope.data,
             .tag = envelope.tag};
   }

@@ -44,6 +44,8 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   uint32_t qp_number = 0;
   // The longest frame that goes inline.
   uint32_t inline_limit = 0;
+  // The longest payload that goes inline, whatever precedes it.
+  size_t plain_limit = 0;
   State state = State::resolving;
   // The peer has asked that every message be announced.
   bool is_held = false;
@@ -54,6 +56,8 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   bool is_own_echo = false;
   // We have stopped asking the peer to hold, and it has yet to hear.
   bool owes_news = false;
+  // The last pump left something unsent.
+  bool is_stalled = false;
   wire::Hello peer_hello{};
   PeerRef peer;
   link::CmId id;

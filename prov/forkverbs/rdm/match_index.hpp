@@ -36,7 +36,7 @@ struct Mask {
   bool operator==(const Mask&) const = default;
 
   uint64_t hash(const Label& label) const noexcept {
-    return (label.tag & tag) * 0x9e3779b97f4a7c15 + (label.source & source) * 0xc2b2ae3d27d4eb4f;
+    return ((label.tag & tag) + (label.source & source) * 0x27d4eb4f) * 0x9e3779b97f4a7c15;
   }
 };
 
@@ -70,8 +70,13 @@ class MatchIndex {
 
   // `population` is how many nodes there will be. A node leaves by unlinking itself.
   void insert(Node& node, uint64_t hash, size_t population) noexcept {
-    if (population > buckets_.size()) [[unlikely]]
+    if (!has_room(population)) [[unlikely]]
       grow();
+    insert(node, hash);
+  }
+
+  bool has_room(size_t population) const noexcept { return population <= buckets_.size(); }
+  void insert(Node& node, uint64_t hash) noexcept {
     node.hash = hash;
     bucket(hash).push_back(node);
   }

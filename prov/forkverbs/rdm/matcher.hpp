@@ -20,38 +20,48 @@ class PostedQueue {
 
   size_t size() const noexcept { return size_; }
 
+  // Whether push_plainly() will do for a receive with this mask.
+  bool is_plain(const Mask& mask) const noexcept { return mask == main_mask_ && index_.has_room(size_ + 1); }
+  [[gnu::always_inline]] void push_plainly(Entry& entry, const Pattern& pattern) noexcept {
+    entry.pattern = pattern;
+    entry.sequence = next_sequence_++;
+    ++size_;
+    index_.insert(entry, pattern.hash());
+  }
+
   // False if memory has run out.
   [[nodiscard]] bool push(Entry& entry) noexcept {
-    MaskUse* use = use_of(entry.pattern.mask);
-    if (use == nullptr) [[unlikely]] {
-      use = start_using(entry.pattern.mask);
+    const Mask& mask = entry.pattern.mask;
+    if (size_ == 0) main_mask_ = mask;
+    if (mask != main_mask_) {
+      MaskUse* use = use_of(mask);
+      if (use == nullptr) use = start_using(mask);
       if (use == nullptr) return false;
+      ++use->entries;
+      ++other_entries_;
     }
-    ++use->entries;
     entry.sequence = next_sequence_++;
     index_.insert(entry, entry.pattern.hash(), ++size_);
     return true;
   }
 
-  Entry* find(const Label& message) noexcept {
-    Entry* oldest = nullptr;
-    for (size_t i = 0; i < masks_.size(); ++i) {
-      if (masks_[i].entries == 0) continue;
-      const uint64_t hash = masks_[i].mask.hash(message);
-      for (MatchIndex::Node& node : index_.bucket(hash)) {
-        auto& entry = static_cast<Entry&>(node);
-        if (node.hash != hash || !entry.pattern.matches(message)) continue;
-        if (oldest == nullptr || entry.sequence < oldest->sequence) oldest = &entry;
-        break;
-      }
-    }
+  [[gnu::always_inline]] Entry* find(const Label& message) noexcept {
+    Entry* oldest = probe(main_mask_, message);
+    if (other_entries_ != 0) [[unlikely]]
+      return find_among_others(message, oldest);
     return oldest;
   }
 
-  void remove(Entry& entry) noexcept {
+  [[gnu::always_inline]] void remove(Entry& entry) noexcept {
     entry.unlink();
-    --use_of(entry.pattern.mask)->entries;
+    discount(entry);
+  }
+
+  // In place of remove(), for an entry that is about to be destroyed, which unlinks it.
+  [[gnu::always_inline]] void discount(const Entry& entry) noexcept {
     --size_;
+    if (other_entries_ != 0) [[unlikely]]
+      forget_mask(entry.pattern.mask);
   }
 
   // In no particular order. `visit` may remove the entry that it is given.
@@ -67,6 +77,29 @@ class PostedQueue {
     Mask mask;
     size_t entries;
   };
+
+  // An entry of another mask that shares the bucket and matches is older than any behind it, so it will do.
+  [[gnu::always_inline]] Entry* probe(const Mask& mask, const Label& message) noexcept {
+    for (MatchIndex::Node& node : index_.bucket(mask.hash(message))) {
+      if (auto& entry = static_cast<Entry&>(node); entry.pattern.matches(message)) [[likely]]
+        return &entry;
+    }
+    return nullptr;
+  }
+
+  [[gnu::noinline]] Entry* find_among_others(Label message, Entry* oldest) noexcept {
+    for (size_t i = 0; i < masks_.size(); ++i) {
+      Entry* entry = masks_[i].entries != 0 ? probe(masks_[i].mask, message) : nullptr;
+      if (entry != nullptr && (oldest == nullptr || entry->sequence < oldest->sequence)) oldest = entry;
+    }
+    return oldest;
+  }
+
+  [[gnu::noinline]] void forget_mask(const Mask& mask) noexcept {
+    if (mask == main_mask_) return;
+    --use_of(mask)->entries;
+    --other_entries_;
+  }
 
   MaskUse* use_of(const Mask& mask) noexcept {
     for (size_t i = 0; i < masks_.size(); ++i) {
@@ -84,6 +117,9 @@ class PostedQueue {
     return masks_.reserve(1) ? &(masks_.push() = {mask, 0}) : nullptr;
   }
 
+  // Most applications use one mask at a time. Only entries with another are counted by mask.
+  Mask main_mask_{};
+  size_t other_entries_ = 0;
   Ring<MaskUse> masks_;
   MatchIndex index_;
   size_t size_ = 0;

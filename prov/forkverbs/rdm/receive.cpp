@@ -65,8 +65,6 @@ ssize_t post_buffer(Engine& engine, const core::Message& request, const Pattern&
   return 0;
 }
 
-}  // namespace
-
 ssize_t post_special_receive(Engine& engine, const core::Message& request, const Pattern& pattern) noexcept {
   if ((request.flags & FI_TAGGED) == 0) {
     return (request.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)) == 0 ? post_buffer(engine, request, pattern)
@@ -79,6 +77,29 @@ ssize_t post_special_receive(Engine& engine, const core::Message& request, const
   if ((tagged.flags & FI_CLAIM) != 0) return take_claimed(engine, tagged, pattern);
   return (tagged.flags & FI_DISCARD) == 0 ? post_receive(engine, tagged, pattern.label.source)
                                           : -FI_EBADFLAGS;
+}
+
+}  // namespace
+
+ssize_t post_receive(Engine& engine, const core::Message& request, fi_addr_t source) noexcept {
+  if (request.iov.size() > max_parts || has_null_part(request.iov)) [[unlikely]]
+    return -FI_EINVAL;
+  for (size_t i = 0; i < request.iov.size(); ++i) {
+    if (!is_usable(request.descriptor(i))) [[unlikely]]
+      return -FI_EFAULT;
+  }
+  const Pattern pattern = Pattern::of(source, request.tag, request.ignore);
+  if ((request.flags & special_receive_flags) != 0) [[unlikely]]
+    return post_special_receive(engine, request, pattern);
+
+  Receive* receive = engine.inbox.accept(request, pattern);
+  if (receive == nullptr) [[unlikely]]
+    return -FI_ENOMEM;
+  if (Arrival* arrival = engine.receiver.find(request.flags, pattern)) {
+    engine.receiver.deliver(*arrival, receive);
+    return 0;
+  }
+  return engine.inbox.post(*receive) ? 0 : -FI_EAGAIN;
 }
 
 }  // namespace forkverbs::rdm

@@ -41,6 +41,7 @@ class Receiver {
   // `inbound` is what the peer says that the segment belongs to, and may be null.
   Outcome hear_segment(Operation* inbound, wire::Bytes payload) noexcept;
 
+  bool has_waiting(uint64_t flags) noexcept { return !queue(flags).empty(); }
   Arrival* find(uint64_t flags, const Pattern& pattern) noexcept {
     return static_cast<Arrival*>(queue(flags).find(pattern));
   }

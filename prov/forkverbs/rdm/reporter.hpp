@@ -31,14 +31,23 @@ class Reporter {
       if (counter) visit(*counter);
     }
   }
+  // Whether a message's only report is an entry in this CQ.
+  bool reports_only_to(const core::Cq& cq) const noexcept {
+    return tx_cq_ == &cq && rx_cq_ == &cq && !counter(send) && !counter(receive);
+  }
   bool counts_remote_access() const noexcept { return counter(remote_read) || counter(remote_write); }
 
   // Whether the application will poll to see this transmit end.
-  bool is_awaited(uint64_t flags) const noexcept { return (flags & (FI_COMPLETION | counted_kinds_)) != 0; }
+  bool is_awaited(uint64_t flags) const noexcept { if ((flags & FI_COMPLETION) != 0) [[likely]]
+      return true;
+    return (flags & counted_kinds_) != 0; }
 
   // Each accepted transmit ends in exactly one of the three calls after this one.
   [[nodiscard]] bool accept_transmit(uint64_t flags) noexcept {
     return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve();
+  }
+  [[nodiscard]] bool accept_transmit_plainly(uint64_t flags) noexcept {
+    return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve_plainly();
   }
   void withdraw_transmit(uint64_t flags) noexcept { tx_cq_->unreserve((flags & FI_COMPLETION) != 0 ? 1 : 0); }
   void transmit_succeeded(void* context, uint64_t flags) noexcept {
@@ -53,6 +62,7 @@ class Reporter {
 
   // The same for receives and remote events, which always hold an entry, since an error is always reported.
   [[nodiscard]] bool accept_receive() noexcept { return rx_cq_->reserve(); }
+  [[nodiscard]] bool accept_receive_plainly() noexcept { return rx_cq_->reserve_plainly(); }
   void withdraw_receive() noexcept { rx_cq_->unreserve(); }
   void receive_succeeded(const fi_cq_tagged_entry& entry, fi_addr_t source, bool wants_entry) noexcept {
     if (mode_ == Mode::closing) [[unlikely]]

@@ -48,13 +48,23 @@ class SendRing {
       request.send_flags |= IBV_SEND_SIGNALED;
       unsignalled_ = 0;
     }
-    entries_[tail_++ % entries_.size()] = posted;
+    Posted& entry = entries_[tail_++ % entries_.size()];
+    // Field by field, so that the caller's copy need not exist.
+    entry.context = posted.context;
+    entry.flags = posted.flags;
+    entry.operation = posted.operation;
+    entry.buffer = posted.buffer;
   }
 
   // How many requests a completion accounts for, its own included. Zero if they were already given up.
   uint32_t finished_by(const ibv_wc& completion) const noexcept {
     const uint32_t before = static_cast<uint32_t>(completion.wr_id >> 32U) - head_;
     return before < size() ? before + 1 : 0;
+  }
+
+  // The oldest request, if the completion is for that one alone.
+  const Posted* sole_one_finished_by(const ibv_wc& completion) const noexcept {
+    return completion.wr_id >> 32U == head_ && !empty() ? &entries_[head_ % entries_.size()] : nullptr;
   }
 
   Posted pop() noexcept { return entries_[head_++ % entries_.size()]; }

@@ -43,6 +43,7 @@ void Sender::pump(Link& link) noexcept {
       link.owes_news = false;
     }
   }
+  link.is_stalled = !sent_all || link.owes_news || link.credits.should_return();
 }
 
 bool Sender::drain(Link& link, List<Operation, InQueue>& queue) noexcept {

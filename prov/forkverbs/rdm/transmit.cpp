@@ -141,9 +141,33 @@ Status take_operands(Engine& engine, Operation& operation, const core::Atomic& a
   return {};
 }
 
+// False if the message has to be queued instead.
+bool send_inline(Engine& engine, const core::Message& message) noexcept {
+  if (message.iov.size() != 1 || message.iov[0].iov_len > max_inject ||
+      (message.flags & InlineMessage::excluded_flags) != 0) {
+    return false;
+  }
+  Link* link = InlineMessage::open_link(engine, message.peer);
+  if (link == nullptr || InlineMessage::head_length(message.flags) + message.iov[0].iov_len > link->inline_limit ||
+      !engine.links.make_room(*link) || has_null_part(message.iov) || !is_usable(message.descriptor(0)) ||
+      !engine.reporter.accept_transmit(message.flags)) {
+    return false;
+  }
+  InlineMessage frame{engine, *link, message};
+  const Posted posted{.context = message.context, .flags = message.flags};
+  const bool signalled = engine.reporter.is_awaited(message.flags);
+  if ((message.flags & FI_MORE) != 0) {
+    engine.doorbell.hold(*link, frame.request(), posted, signalled);
+  } else {
+    engine.doorbell.post(*link, frame.request(), posted, signalled);
+  }
+  return true;
+}
+
 }  // namespace
 
-ssize_t queue_message(Engine& engine, size_t limit, const core::Message& message) noexcept {
+ssize_t send_message(Engine& engine, size_t limit, const core::Message& message) noexcept {
+  if (send_inline(engine, message)) return 0;
   const auto length = checked_length(message);
   if (!length) return length.error();
   const auto admitted = admit(engine, limit, message.peer, Step::message, message.context, message.flags);

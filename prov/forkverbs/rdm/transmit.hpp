@@ -8,7 +8,7 @@
 namespace forkverbs::rdm {
 
 // `limit` is how many transmits may wait on one peer.
-ssize_t queue_message(Engine& engine, size_t limit, const core::Message& message) noexcept;
+ssize_t send_message(Engine& engine, size_t limit, const core::Message& message) noexcept;
 ssize_t queue_rma(Engine& engine, size_t limit, const core::Rma& rma) noexcept;
 ssize_t queue_atomic(Engine& engine, size_t limit, const core::Atomic& atomic) noexcept;
 
@@ -21,47 +21,72 @@ inline bool is_usable(void* descriptor) noexcept {
   return descriptor == nullptr || core::Mr::of(descriptor)->make_current();
 }
 
-// The short way for a short message: straight from the caller's buffer into a work request, with no
-// operation. False if it has to be queued instead.
-[[gnu::always_inline]] inline bool send_inline(Engine& engine, const core::Message& message) noexcept {
-  const Peer* peer = engine.peers.known(message.peer);
-  if (peer == nullptr || peer->link == nullptr || message.iov.size() != 1 ||
-      (message.flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE | unsupported_flags)) != 0) [[unlikely]] {
-    return false;
-  }
-  Link& link = *peer->link;
-  const iovec& payload = message.iov[0];
-  const uint8_t flags = wire_flags(message.flags);
-  std::array<std::byte, sizeof(wire::Header) + wire::max_message_prefix> head;
-  const size_t head_length =
-      sizeof(wire::Header) +
-      wire::encode_message_prefix(&head[sizeof(wire::Header)], flags, message.tag, message.data);
-  if (payload.iov_len > max_inject || head_length + payload.iov_len > link.inline_limit || link.is_held ||
-      !link.credits.can_spend() || !peer->requests.empty() || !engine.links.make_room(link) ||
-      (payload.iov_base == nullptr && payload.iov_len != 0) || !is_usable(message.descriptor(0)) ||
-      !engine.reporter.accept_transmit(message.flags)) [[unlikely]] {
-    return false;
+inline bool is_current(void* descriptor) noexcept {
+  return descriptor == nullptr || core::Mr::of(descriptor)->is_current();
+}
+
+// A short message, which goes straight from the caller's buffer into a work request, with no operation.
+class InlineMessage {
+ public:
+  static constexpr uint64_t excluded_flags = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE | unsupported_flags;
+
+  // The link, if a message may go on it now, ahead of nothing.
+  [[gnu::always_inline]] static Link* open_link(const Engine& engine, fi_addr_t index) noexcept {
+    const Peer* peer = engine.peers.known(index);
+    Link* link = peer != nullptr ? peer->link : nullptr;
+    if (link == nullptr || link->is_held || !link->credits.can_spend() || !peer->requests.empty()) [[unlikely]]
+      return nullptr;
+    return link;
   }
 
-  const wire::Header header = next_header(engine, link, wire::Type::message, flags);
-  std::memcpy(head.data(), &header, sizeof header);
-  std::array<ibv_sge, 2> parts{
-      {{reinterpret_cast<uintptr_t>(head.data()), static_cast<uint32_t>(head_length)},
-       {reinterpret_cast<uintptr_t>(payload.iov_base), static_cast<uint32_t>(payload.iov_len)}}};
-  // The rest of a work request has no meaning for a plain send, and is too long to clear for each one.
-  ibv_send_wr request;
-  request.next = nullptr;
-  request.sg_list = parts.data();
-  request.num_sge = payload.iov_len != 0 ? 2 : 1;
-  request.opcode = IBV_WR_SEND;
-  request.send_flags = IBV_SEND_INLINE;
-  const Posted posted{.context = message.context, .flags = message.flags};
-  const bool signalled = engine.reporter.is_awaited(message.flags);
-  if ((message.flags & FI_MORE) != 0) {
-    engine.doorbell.hold(link, request, posted, signalled);
-  } else {
-    engine.doorbell.post(link, request, posted, signalled);
+  static size_t head_length(uint64_t flags) noexcept {
+    return sizeof(wire::Header) + wire::message_prefix_length(wire_flags(flags));
   }
+
+  // Spends a credit, so the request must be posted.
+  [[gnu::always_inline]] InlineMessage(const Engine& engine, Link& link, const core::Message& message) noexcept {
+    const uint8_t flags = wire_flags(message.flags);
+    const iovec& payload = message.iov[0];
+    head_.header = next_header(engine, link, wire::Type::message, flags);
+    wire::encode_message_prefix(head_.prefix.data(), flags, message.tag, message.data);
+    parts_[0] = {reinterpret_cast<uintptr_t>(&head_), static_cast<uint32_t>(head_length(message.flags))};
+    parts_[1] = {reinterpret_cast<uintptr_t>(payload.iov_base), static_cast<uint32_t>(payload.iov_len)};
+    // The rest of a work request has no meaning for a plain send, and is too long to clear for each one.
+    request_.next = nullptr;
+    request_.sg_list = parts_.data();
+    request_.num_sge = payload.iov_len != 0 ? 2 : 1;
+    request_.opcode = IBV_WR_SEND;
+    request_.send_flags = IBV_SEND_INLINE;
+  }
+  InlineMessage(const InlineMessage&) = delete;
+  InlineMessage& operator=(const InlineMessage&) = delete;
+
+  ibv_send_wr& request() noexcept { return request_; }
+
+ private:
+  struct {
+    wire::Header header;
+    std::array<std::byte, wire::max_message_prefix> prefix;
+  } head_;
+  std::array<ibv_sge, 2> parts_;
+  ibv_send_wr request_;
+};
+
+// The usual inline message, which needs nothing to grow or revive. False, with nothing changed, for any other.
+[[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter, const core::Message& message) noexcept {
+  const iovec& payload = message.iov[0];
+  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr || payload.iov_len == 0 ||
+      !is_current(message.descriptor(0))) [[unlikely]] {
+    return false;
+  }
+  Link* link = InlineMessage::open_link(engine, message.peer);
+  if (link == nullptr || payload.iov_len > link->plain_limit || !link->ring.has_room() ||
+      !reporter.accept_transmit_plainly(message.flags)) [[unlikely]] {
+    return false;
+  }
+  InlineMessage frame{engine, *link, message};
+  engine.doorbell.post(*link, frame.request(), {.context = message.context, .flags = message.flags},
+                       reporter.is_awaited(message.flags));
   return true;
 }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <bit>
 #include <boost/endian/arithmetic.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -68,6 +69,11 @@ struct Header {
   U32 slot;
 };
 
+// As one word, which is quicker to make than four fields.
+inline Header make_header(Type type, uint8_t flags, uint16_t credits, uint32_t slot) noexcept {
+  return std::bit_cast<Header>(U64{static_cast<uint8_t>(type) | uint64_t{flags} << 8U | uint64_t{credits} << 16U | uint64_t{slot} << 32U});
+}
+
 // Follows the header in every frame but message, more and credit.
 struct Details {
   U64 subject;  // a tag, a key, or an atomic's form, operation and datatype
@@ -103,6 +109,10 @@ struct Message {
 };
 
 inline constexpr size_t max_message_prefix = 2 * sizeof(U64);
+
+constexpr size_t message_prefix_length(uint8_t flags) noexcept {
+  return ((flags & tagged_flag) != 0 ? sizeof(U64) : 0) + ((flags & data_flag) != 0 ? sizeof(U64) : 0);
+}
 
 // Writes the tag and data, and returns their length.
 inline size_t encode_message_prefix(std::byte* to, uint8_t flags, U64 tag, U64 data) noexcept {
