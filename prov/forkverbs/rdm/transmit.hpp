@@ -47,16 +47,19 @@ class InlineMessage {
   [[gnu::always_inline]] InlineMessage(const Engine& engine, Link& link, const core::Message& message) noexcept {
     const uint8_t flags = wire_flags(message.flags);
     const iovec& payload = message.iov[0];
-    head_.header = next_header(engine, link, wire::Type::message, flags);
-    wire::encode_message_prefix(head_.prefix.data(), flags, message.tag, message.data);
-    parts_[0] = {reinterpret_cast<uintptr_t>(&head_), static_cast<uint32_t>(head_length(message.flags))};
-    parts_[1] = {reinterpret_cast<uintptr_t>(payload.iov_base), static_cast<uint32_t>(payload.iov_len)};
+    const size_t head = head_length(message.flags);
+    const wire::Header header = next_header(engine, link, wire::Type::message, flags);
+    std::memcpy(bytes_.data(), &header, sizeof header);
+    wire::encode_message_prefix(&bytes_[sizeof header], flags, message.tag, message.data);
+    // One part, since bnxt_re garbles an inline send that has more.
+    part_ = {reinterpret_cast<uintptr_t>(bytes_.data()), static_cast<uint32_t>(head + payload.iov_len)};
     // The rest of a work request has no meaning for a plain send, and is too long to clear for each one.
     request_.next = nullptr;
-    request_.sg_list = parts_.data();
-    request_.num_sge = payload.iov_len != 0 ? 2 : 1;
+    request_.sg_list = &part_;
+    request_.num_sge = 1;
     request_.opcode = IBV_WR_SEND;
     request_.send_flags = IBV_SEND_INLINE;
+    if (payload.iov_len != 0) std::memcpy(&bytes_[head], payload.iov_base, payload.iov_len);
   }
   InlineMessage(const InlineMessage&) = delete;
   InlineMessage& operator=(const InlineMessage&) = delete;
@@ -64,11 +67,8 @@ class InlineMessage {
   ibv_send_wr& request() noexcept { return request_; }
 
  private:
-  struct {
-    wire::Header header;
-    std::array<std::byte, wire::max_message_prefix> prefix;
-  } head_;
-  std::array<ibv_sge, 2> parts_;
+  std::array<std::byte, sizeof(wire::Header) + wire::max_message_prefix + max_inject> bytes_;
+  ibv_sge part_;
   ibv_send_wr request_;
 };
 
