@@ -75,8 +75,9 @@ class MessageForms {
     return message.iov.data() == nullptr && !message.iov.empty() ? -FI_EINVAL : ep.send(message);
   }
 
-  [[gnu::always_inline]] static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                             void* context, uint64_t flags, uint64_t tag, uint64_t ignore) noexcept {
+  [[gnu::always_inline]] static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor,
+                                                    fi_addr_t peer, void* context, uint64_t flags,
+                                                    uint64_t tag, uint64_t ignore) noexcept {
     if constexpr (requires { &Ep::receive_plainly; }) {
       const iovec iov{buffer, length};
       void* only = descriptor;
@@ -94,13 +95,15 @@ class MessageForms {
 
   // The form alone says what kind a message is and whether it has CQ data, so the compiler knows too.
   static constexpr uint64_t set_by_form = kind_flags | FI_REMOTE_CQ_DATA;
-  static uint64_t sending(Ep& ep, uint64_t kind) noexcept { return (ep.tx().default_flags() & ~set_by_form) | FI_SEND | kind; }
+  static uint64_t sending(Ep& ep, uint64_t kind) noexcept {
+    return (ep.tx().default_flags() & ~set_by_form) | FI_SEND | kind;
+  }
   static uint64_t receiving(Ep& ep, uint64_t kind) noexcept {
     return (ep.rx().default_flags() & ~set_by_form) | FI_RECV | kind;
   }
 
-  [[gnu::always_inline]] static ssize_t recv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                      void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t recv(Ep& ep, void* buffer, size_t length, void* descriptor,
+                                             fi_addr_t peer, void* context) noexcept {
     return receive_one(ep, buffer, length, descriptor, peer, context, receiving(ep, FI_MSG), 0, 0);
   }
 
@@ -115,8 +118,8 @@ class MessageForms {
     return receive_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags});
   }
 
-  [[gnu::always_inline]] static ssize_t send(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                      void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t send(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                             fi_addr_t peer, void* context) noexcept {
     return send_one(ep, buffer, length, descriptor, peer, context, sending(ep, FI_MSG), 0, 0);
   }
 
@@ -131,24 +134,26 @@ class MessageForms {
     return send_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, m->data});
   }
 
-  [[gnu::always_inline]] static ssize_t senddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
-                          fi_addr_t peer, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t senddata(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                                 uint64_t data, fi_addr_t peer, void* context) noexcept {
     const uint64_t flags = sending(ep, FI_MSG | FI_REMOTE_CQ_DATA);
     return send_one(ep, buffer, length, descriptor, peer, context, flags, data, 0);
   }
 
-  [[gnu::always_inline]] static ssize_t inject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer) noexcept {
+  [[gnu::always_inline]] static ssize_t inject(Ep& ep, const void* buffer, size_t length,
+                                               fi_addr_t peer) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_MSG, 0, 0);
   }
 
   [[gnu::always_inline]] static ssize_t injectdata(Ep& ep, const void* buffer, size_t length, uint64_t data,
-                            fi_addr_t peer) noexcept {
+                                                   fi_addr_t peer) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_MSG | FI_REMOTE_CQ_DATA, data,
                     0);
   }
 
-  [[gnu::always_inline]] static ssize_t trecv(Ep& ep, void* buffer, size_t length, void* descriptor, fi_addr_t peer, uint64_t tag,
-                       uint64_t ignore, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t trecv(Ep& ep, void* buffer, size_t length, void* descriptor,
+                                              fi_addr_t peer, uint64_t tag, uint64_t ignore,
+                                              void* context) noexcept {
     return receive_one(ep, buffer, length, descriptor, peer, context, receiving(ep, FI_TAGGED), tag, ignore);
   }
 
@@ -165,8 +170,8 @@ class MessageForms {
         ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, 0, m->tag, m->ignore});
   }
 
-  [[gnu::always_inline]] static ssize_t tsend(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                       uint64_t tag, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t tsend(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                              fi_addr_t peer, uint64_t tag, void* context) noexcept {
     return send_one(ep, buffer, length, descriptor, peer, context, sending(ep, FI_TAGGED), 0, tag);
   }
 
@@ -181,18 +186,20 @@ class MessageForms {
     return send_many(ep, {{m->msg_iov, m->iov_count}, m->desc, m->addr, m->context, flags, m->data, m->tag});
   }
 
-  [[gnu::always_inline]] static ssize_t tsenddata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
-                           fi_addr_t peer, uint64_t tag, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t tsenddata(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                                  uint64_t data, fi_addr_t peer, uint64_t tag,
+                                                  void* context) noexcept {
     const uint64_t flags = sending(ep, FI_TAGGED | FI_REMOTE_CQ_DATA);
     return send_one(ep, buffer, length, descriptor, peer, context, flags, data, tag);
   }
 
-  [[gnu::always_inline]] static ssize_t tinject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer, uint64_t tag) noexcept {
+  [[gnu::always_inline]] static ssize_t tinject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer,
+                                                uint64_t tag) noexcept {
     return send_one(ep, buffer, length, nullptr, peer, nullptr, injected | FI_TAGGED, 0, tag);
   }
 
-  [[gnu::always_inline]] static ssize_t tinjectdata(Ep& ep, const void* buffer, size_t length, uint64_t data, fi_addr_t peer,
-                             uint64_t tag) noexcept {
+  [[gnu::always_inline]] static ssize_t tinjectdata(Ep& ep, const void* buffer, size_t length, uint64_t data,
+                                                    fi_addr_t peer, uint64_t tag) noexcept {
     const uint64_t flags = injected | FI_TAGGED | FI_REMOTE_CQ_DATA;
     return send_one(ep, buffer, length, nullptr, peer, nullptr, flags, data, tag);
   }

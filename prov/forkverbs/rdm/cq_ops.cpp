@@ -18,9 +18,12 @@ class ReaderSink {
     if (!cq_.is_empty()) room_ = 0;
   }
 
-  void transmitted(void* context, uint64_t flags) noexcept { put({.op_context = context, .flags = flags & core::kind_flags}); }
+  void transmitted(void* context, uint64_t flags) noexcept {
+    put({.op_context = context, .flags = flags & core::kind_flags});
+  }
   // Only this thread sees the entry, so it can go first, and need not be kept across the copy.
-  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t /*source*/, const std::byte* payload) noexcept {
+  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t /*source*/,
+                                       const std::byte* payload) noexcept {
     put(entry);
     fill_buffer(entry, payload);
   }

@@ -30,7 +30,8 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   }
 
   [[gnu::always_inline]] bool receive_plainly(const core::Message& request) noexcept {
-    return is_enabled_ && engine_->fault() == 0 && post_plainly(*engine_, inbox_, request, request.peer | ignored_source_);
+    return is_enabled_ && engine_->fault() == 0 &&
+           post_plainly(*engine_, inbox_, request, request.peer | ignored_source_);
   }
 
   ssize_t receive(const core::Message& request) noexcept {

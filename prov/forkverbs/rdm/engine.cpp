@@ -25,7 +25,8 @@ class ReporterSink {
   static bool has_room() noexcept { return true; }
   static void keep_order() noexcept {}
   void transmitted(void* context, uint64_t flags) noexcept { reporter_.transmit_succeeded(context, flags); }
-  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source, const std::byte* payload) noexcept {
+  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source,
+                                       const std::byte* payload) noexcept {
     fill_buffer(entry, payload);
     reporter_.receive_succeeded(entry, source, true);
   }

@@ -58,7 +58,8 @@ class Inbox {
   // Accepts and posts a receive, unless that needs more memory or a new mask.
   [[gnu::always_inline]] bool post_plainly(const core::Message& request, const Pattern& pattern) noexcept {
     PostedQueue& posted = queue(request.flags);
-    if (!posted.is_plain(pattern.mask) || posted.size() >= max_posted_receives || !receives_.has_free() || !reporter_.accept_receive_plainly()) [[unlikely]]
+    if (!posted.is_plain(pattern.mask) || posted.size() >= max_posted_receives || !receives_.has_free() ||
+        !reporter_.accept_receive_plainly()) [[unlikely]]
       return false;
     Receive& receive = receives_.create_from_free();
     receive.context = request.context;
@@ -102,8 +103,8 @@ class Inbox {
 
   // Whether the message fits in the receive's first part, and ends it with an ordinary completion.
   bool is_plain(const Receive& posted, size_t length, fi_addr_t source) const noexcept {
-    return (posted.flags & (FI_COMPLETION | FI_MULTI_RECV)) == FI_COMPLETION && length <= posted.parts[0].iov_len &&
-           (source != FI_ADDR_NOTAVAIL || !reports_strangers_);
+    return (posted.flags & (FI_COMPLETION | FI_MULTI_RECV)) == FI_COMPLETION &&
+           length <= posted.parts[0].iov_len && (source != FI_ADDR_NOTAVAIL || !reports_strangers_);
   }
 
   // Ends such a receive. The caller fills the buffer, and reports the entry.

@@ -49,7 +49,8 @@ Status LinkTable::create_queue_pair(Link& link) noexcept {
   link.qp_number = link.qp.get()->qp_num;
   link.inline_limit = std::min<uint32_t>(capacity.max_inline_data, Doorbell::max_inline);
   constexpr size_t longest_head = longest_inline - max_inject;
-  if (link.inline_limit >= longest_head) link.plain_limit = std::min(link.inline_limit - longest_head, max_inject);
+  if (link.inline_limit >= longest_head)
+    link.plain_limit = std::min(link.inline_limit - longest_head, max_inject);
   return {};
 }
 

@@ -25,7 +25,7 @@ struct Peer : Hook<> {
   // Requests that have not wholly gone yet, in the application's order.
   List<Operation, InQueue> requests;
   fi_addr_t index = FI_ADDR_NOTAVAIL;
-  // Accepted and not yet ended, apart from those that went inline.
+  // Accepted and not yet ended, apart from those that have no operation.
   size_t transmits = 0;
   size_t references = 0;
   PeerTable* table = nullptr;

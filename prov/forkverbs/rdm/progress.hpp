@@ -64,7 +64,8 @@ template <class Sink>
 [[gnu::always_inline]] inline bool Engine::handle_plainly(const ibv_wc& completion, Sink& sink) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
-  return SendRing::is_send(completion) ? end_send_plainly(completion, sink) : receive_plainly(completion, sink);
+  return SendRing::is_send(completion) ? end_send_plainly(completion, sink)
+                                       : receive_plainly(completion, sink);
 }
 
 template <class Sink>
@@ -97,7 +98,8 @@ template <class Sink>
 }
 
 template <uint8_t flags, class Sink>
-[[gnu::always_inline]] inline bool Engine::match_plainly(const ibv_wc& completion, const std::byte* frame, Sink& sink) noexcept {
+[[gnu::always_inline]] inline bool Engine::match_plainly(const ibv_wc& completion, const std::byte* frame,
+                                                         Sink& sink) noexcept {
   constexpr size_t head_length = sizeof(wire::Header) + wire::message_prefix_length(flags);
   const auto& header = *reinterpret_cast<const wire::Header*>(frame);
   Link* link = links.find(header.slot);
@@ -105,7 +107,8 @@ template <uint8_t flags, class Sink>
       link->is_held || link->is_stalled || completion.byte_len < head_length) [[unlikely]] {
     return false;
   }
-  const wire::Message message = *wire::decode_message(flags, {frame + sizeof header, head_length - sizeof header});
+  const wire::Message message =
+      *wire::decode_message(flags, {frame + sizeof header, head_length - sizeof header});
   const Envelope envelope = envelope_of(flags, message.tag, message.data, completion.byte_len - head_length);
   const fi_addr_t source = link->peer->index;
   Receive* posted = inbox.find(envelope, source);

@@ -13,14 +13,22 @@ namespace {
 using Step = Operation::Step;
 using core::LastingKey;
 
+// Whether the very process that we talk to made the key, so that the NIC's key inside it is good.
+bool is_fresh(const Link& link, uint64_t key) noexcept {
+  const uint16_t generation = link.peer_hello.key_generation;
+  return LastingKey::generation(key) == generation && generation != LastingKey::last_generation;
+}
+
+bool owes_notice(const Link& link, uint64_t flags) noexcept {
+  return (flags & FI_REMOTE_CQ_DATA) != 0 || (link.peer_hello.flags & wire::wants_rma_notices) != 0;
+}
+
 // Swaps each lasting key for the NIC's. False while the peer has to be asked.
 bool resolve_keys(Engine& engine, Link& link, Operation& operation) noexcept {
-  const uint16_t generation = link.peer_hello.key_generation;
   for (; operation.resolved_ranges < operation.range_count; ++operation.resolved_ranges) {
     wire::Range& range = operation.ranges[operation.resolved_ranges];
     const uint64_t key = range.key;
-    if (range.length == 0 ||
-        (LastingKey::generation(key) == generation && generation != LastingKey::last_generation)) {
+    if (range.length == 0 || is_fresh(link, key)) {
       range.key = LastingKey::hardware_key(key);
     } else if (const auto known = link.inherited_keys.find(key); known != link.inherited_keys.end()) {
       range.key = known->second;
@@ -146,14 +154,41 @@ Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void*
   return {};
 }
 
+bool post_whole(Engine& engine, Link& link, const core::Message& local, const fi_rma_iov& remote) noexcept {
+  const iovec& part = local.iov[0];
+  if (part.iov_len == 0 || part.iov_len > engine.connector.longest_transfer() ||
+      !is_fresh(link, remote.key) || owes_notice(link, local.flags)) {
+    return false;
+  }
+  const bool writes = (local.flags & FI_WRITE) != 0;
+  const bool goes_inline = writes && part.iov_len <= link.inline_limit;
+  const auto address = reinterpret_cast<uintptr_t>(part.iov_base);
+  const core::Mr* region = core::Mr::of(local.descriptor(0));
+  if (region != nullptr && !region->is_current()) return false;
+  if (!goes_inline &&
+      ((local.flags & FI_INJECT) != 0 || region == nullptr || !region->covers(address, part.iov_len) ||
+       !region->device_allows(writes ? 0 : IBV_ACCESS_LOCAL_WRITE))) {
+    return false;
+  }
+  if (!engine.links.make_room(link) || !engine.reporter.accept_transmit(local.flags)) return false;
+
+  ibv_sge buffer{address, static_cast<uint32_t>(part.iov_len), goes_inline ? 0 : region->lkey()};
+  ibv_send_wr request{.sg_list = &buffer,
+                      .num_sge = 1,
+                      .opcode = writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
+                      .send_flags = goes_inline ? unsigned{IBV_SEND_INLINE} : 0U,
+                      .wr = {.rdma = {remote.addr, LastingKey::hardware_key(remote.key)}}};
+  engine.doorbell.post(link, request, {.context = local.context, .flags = local.flags},
+                       !goes_inline || engine.reporter.is_awaited(local.flags));
+  return true;
+}
+
 bool post_rdma(Engine& engine, Link& link, Operation& operation) noexcept {
   if (!resolve_keys(engine, link, operation)) return false;
   while (operation.offset < operation.length) {
     if (!post_piece(engine, link, operation)) return false;
   }
-  const bool owes_notice =
-      (operation.flags & FI_REMOTE_CQ_DATA) != 0 || (link.peer_hello.flags & wire::wants_rma_notices) != 0;
-  if (operation.role != Operation::Role::transmit || !owes_notice) return true;
+  if (operation.role != Operation::Role::transmit || !owes_notice(link, operation.flags)) return true;
   operation.step = Step::notice;
   // A send can overtake a read, and the peer may reuse its memory as soon as it has the notice.
   if ((operation.flags & FI_READ) != 0 && operation.posted != 0) return false;

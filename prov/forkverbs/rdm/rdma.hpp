@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include "core/request.hpp"
 #include "rdm/link.hpp"
 
 // The NIC's own reads and writes, for RMA and for fetching announced messages.
@@ -19,5 +20,9 @@ bool post_rdma(Engine& engine, Link& link, Operation& operation) noexcept;
 
 // The answer to a key query. False if it is malformed.
 bool hear_key(Engine& engine, Operation& operation, int error, wire::Bytes key) noexcept;
+
+// The short way for RMA from one buffer to one range: a single work request, with no operation. False,
+// with nothing changed, if it needs more.
+bool post_whole(Engine& engine, Link& link, const core::Message& local, const fi_rma_iov& remote) noexcept;
 
 }  // namespace forkverbs::rdm

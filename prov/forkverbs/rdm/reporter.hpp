@@ -38,9 +38,11 @@ class Reporter {
   bool counts_remote_access() const noexcept { return counter(remote_read) || counter(remote_write); }
 
   // Whether the application will poll to see this transmit end.
-  bool is_awaited(uint64_t flags) const noexcept { if ((flags & FI_COMPLETION) != 0) [[likely]]
+  bool is_awaited(uint64_t flags) const noexcept {
+    if ((flags & FI_COMPLETION) != 0) [[likely]]
       return true;
-    return (flags & counted_kinds_) != 0; }
+    return (flags & counted_kinds_) != 0;
+  }
 
   // Each accepted transmit ends in exactly one of the three calls after this one.
   [[nodiscard]] bool accept_transmit(uint64_t flags) noexcept {

@@ -11,7 +11,7 @@ struct Operation;
 
 // What to do when a work request has finished. All zero for one that only serves the protocol.
 struct Posted {
-  // Of a send that went inline, and has no operation.
+  // Of a transmit that is this one request, and has no operation.
   void* context;
   uint64_t flags;
   Operation* operation;

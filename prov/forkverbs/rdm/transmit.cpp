@@ -147,8 +147,9 @@ bool send_inline(Engine& engine, const core::Message& message) noexcept {
       (message.flags & InlineMessage::excluded_flags) != 0) {
     return false;
   }
-  Link* link = InlineMessage::open_link(engine, message.peer);
-  if (link == nullptr || InlineMessage::head_length(message.flags) + message.iov[0].iov_len > link->inline_limit ||
+  Link* link = open_link(engine, message.peer);
+  if (link == nullptr ||
+      InlineMessage::head_length(message.flags) + message.iov[0].iov_len > link->inline_limit ||
       !engine.links.make_room(*link) || has_null_part(message.iov) || !is_usable(message.descriptor(0)) ||
       !engine.reporter.accept_transmit(message.flags)) {
     return false;
@@ -188,6 +189,11 @@ ssize_t queue_rma(Engine& engine, size_t limit, const core::Rma& rma) noexcept {
   for (const fi_rma_iov& range : rma.remote) remote_length += std::min(range.len, wire::max_message);
   if (rma.remote.empty() || rma.remote.size() > wire::max_ranges || remote_length < *length)
     return -FI_EINVAL;
+
+  if (local.iov.size() == 1 && rma.remote.size() == 1 && (local.flags & unsupported_flags) == 0) {
+    Link* link = open_link(engine, local.peer);
+    if (link != nullptr && post_whole(engine, *link, local, rma.remote[0])) return 0;
+  }
 
   const bool writes = (local.flags & FI_WRITE) != 0;
   const auto admitted =

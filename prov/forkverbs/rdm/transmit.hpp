@@ -25,26 +25,27 @@ inline bool is_current(void* descriptor) noexcept {
   return descriptor == nullptr || core::Mr::of(descriptor)->is_current();
 }
 
+// The link, if a request may go on it now, ahead of nothing.
+[[gnu::always_inline]] inline Link* open_link(const Engine& engine, fi_addr_t index) noexcept {
+  const Peer* peer = engine.peers.known(index);
+  Link* link = peer != nullptr ? peer->link : nullptr;
+  if (link == nullptr || link->is_held || !link->credits.can_spend() || !peer->requests.empty()) [[unlikely]]
+    return nullptr;
+  return link;
+}
+
 // A short message, which goes straight from the caller's buffer into a work request, with no operation.
 class InlineMessage {
  public:
   static constexpr uint64_t excluded_flags = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE | unsupported_flags;
-
-  // The link, if a message may go on it now, ahead of nothing.
-  [[gnu::always_inline]] static Link* open_link(const Engine& engine, fi_addr_t index) noexcept {
-    const Peer* peer = engine.peers.known(index);
-    Link* link = peer != nullptr ? peer->link : nullptr;
-    if (link == nullptr || link->is_held || !link->credits.can_spend() || !peer->requests.empty()) [[unlikely]]
-      return nullptr;
-    return link;
-  }
 
   static size_t head_length(uint64_t flags) noexcept {
     return sizeof(wire::Header) + wire::message_prefix_length(wire_flags(flags));
   }
 
   // Spends a credit, so the request must be posted.
-  [[gnu::always_inline]] InlineMessage(const Engine& engine, Link& link, const core::Message& message) noexcept {
+  [[gnu::always_inline]] InlineMessage(const Engine& engine, Link& link,
+                                       const core::Message& message) noexcept {
     const uint8_t flags = wire_flags(message.flags);
     const iovec& payload = message.iov[0];
     const size_t head = head_length(message.flags);
@@ -72,14 +73,16 @@ class InlineMessage {
   ibv_send_wr request_;
 };
 
-// The usual inline message, which needs nothing to grow or revive. False, with nothing changed, for any other.
-[[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter, const core::Message& message) noexcept {
+// The usual inline message, which needs nothing to grow or revive. False, with nothing changed, for any
+// other.
+[[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter,
+                                                const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
-  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr || payload.iov_len == 0 ||
-      !is_current(message.descriptor(0))) [[unlikely]] {
+  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
+      payload.iov_len == 0 || !is_current(message.descriptor(0))) [[unlikely]] {
     return false;
   }
-  Link* link = InlineMessage::open_link(engine, message.peer);
+  Link* link = open_link(engine, message.peer);
   if (link == nullptr || payload.iov_len > link->plain_limit || !link->ring.has_room() ||
       !reporter.accept_transmit_plainly(message.flags)) [[unlikely]] {
     return false;

@@ -71,7 +71,8 @@ struct Header {
 
 // As one word, which is quicker to make than four fields.
 inline Header make_header(Type type, uint8_t flags, uint16_t credits, uint32_t slot) noexcept {
-  return std::bit_cast<Header>(U64{static_cast<uint8_t>(type) | uint64_t{flags} << 8U | uint64_t{credits} << 16U | uint64_t{slot} << 32U});
+  return std::bit_cast<Header>(U64{static_cast<uint8_t>(type) | uint64_t{flags} << 8U |
+                                   uint64_t{credits} << 16U | uint64_t{slot} << 32U});
 }
 
 // Follows the header in every frame but message, more and credit.
