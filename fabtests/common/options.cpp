@@ -80,8 +80,12 @@ Info get_info(const Options& options) {
 }
 
 Info duplicate(const fi_info& info) {
-  Info copy(fi_dupinfo(&info));
+  // A failing fi_dupinfo would free the original's NIC.
+  fi_info without_nic = info;
+  without_nic.nic = nullptr;
+  Info copy(fi_dupinfo(&without_nic));
   if (!copy) throw std::bad_alloc();
+  if (info.nic != nullptr) check(fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)), "FI_DUP");
   return copy;
 }
 

@@ -18,8 +18,13 @@ using Info = std::unique_ptr<fi_info, InfoDeleter>;
 
 // Copies one entry.
 inline Result<Info> copy_info(const fi_info& info) noexcept {
-  Info copy{fi_dupinfo(&info)};
+  // When fi_dupinfo runs out of memory, it frees the original's NIC.
+  fi_info without_nic = info;
+  without_nic.nic = nullptr;
+  Info copy{fi_dupinfo(&without_nic)};
   if (!copy) return fail(FI_ENOMEM);
+  const int result = info.nic != nullptr ? fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)) : 0;
+  if (result != 0 && result != -FI_ENOSYS) return fail(FI_ENOMEM);
   return copy;
 }
 
