@@ -85,7 +85,8 @@ Info duplicate(const fi_info& info) {
   without_nic.nic = nullptr;
   Info copy(fi_dupinfo(&without_nic));
   if (!copy) throw std::bad_alloc();
-  if (info.nic != nullptr) check(fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)), "FI_DUP");
+  if (info.nic != nullptr)
+    check(fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)), "FI_DUP");
   return copy;
 }
 

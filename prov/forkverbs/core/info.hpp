@@ -23,7 +23,8 @@ inline Result<Info> copy_info(const fi_info& info) noexcept {
   without_nic.nic = nullptr;
   Info copy{fi_dupinfo(&without_nic)};
   if (!copy) return fail(FI_ENOMEM);
-  const int result = info.nic != nullptr ? fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)) : 0;
+  const int result =
+      info.nic != nullptr ? fi_control(&info.nic->fid, FI_DUP, static_cast<void*>(&copy->nic)) : 0;
   if (result != 0 && result != -FI_ENOSYS) return fail(FI_ENOMEM);
   return copy;
 }
