@@ -5,20 +5,37 @@
 # Everything that costs emulated time and that no test needs is off.
 readonly kernel_arguments=(console=ttyS0 quiet panic=-1 oops=panic reboot=t mitigations=off nokaslr
   no_timer_check tsc=reliable nowatchdog cryptomgr.notests init_on_alloc=0 audit=0 lsm=capability
-  transparent_hugepage=madvise rcupdate.rcu_expedited=1 rcupdate.rcu_cpu_stall_suppress=1)
+  random.trust_cpu=on transparent_hugepage=madvise
+  rcupdate.rcu_expedited=1 rcupdate.rcu_cpu_stall_suppress=1)
+
+# flock wakes its waiters in no order, which starves some. So each process locks a ticket of its own,
+# swaps it for the last one in line, and waits for that one's owner. The caller closes $ticket.
+wait_in_line() {
+  local last=$FORKVERBS_CACHE/slot-ticket.lock mine swap ahead
+  mine=$(mktemp "$last.XXXXXX")
+  exec {ticket}>"$mine" {swap}>"$FORKVERBS_CACHE/slot-swap.lock"
+  flock "$ticket"
+  flock "$swap"
+  exec {ahead}>>"$last"
+  mv "$mine" "$last"
+  exec {swap}>&-
+  flock "$ahead"
+  exec {ahead}>&-
+}
 
 # Waits until this process holds COUNT of the machine's guest slots. The queue lock keeps two
 # processes from each holding half of what they need.
 take_slots() {
-  local wanted=$1 slots=${FORKVERBS_GUEST_SLOTS:-2} queue slot lock
+  local wanted=$1 slots=${FORKVERBS_GUEST_SLOTS:-2} ticket queue slot lock
   ((wanted <= slots)) || die "$wanted guests do not fit in FORKVERBS_GUEST_SLOTS=$slots"
+  wait_in_line
   exec {queue}>"$FORKVERBS_CACHE/slot-queue.lock"
   flock "$queue"
   for ((slot = 0; wanted > 0; slot = (slot + 1) % slots)); do
     exec {lock}>"$FORKVERBS_CACHE/slot-$slot.lock"
     if flock -w 0.5 "$lock"; then wanted=$((wanted - 1)); else exec {lock}>&-; fi
   done
-  exec {queue}>&-
+  exec {queue}>&- {ticket}>&-
 }
 
 # write_initramfs KERNEL JOB
@@ -38,7 +55,8 @@ share_options() {
 start_qemu() {
   local seconds=$1 accelerator=$2 kernel=$3 job=$4
   # Without AVX and fast-string flags, libraries pick the copy loops that QEMU emulates best.
-  local processor=Nehalem,+rdtscp
+  # RDRAND seeds the kernel at boot; without it, getrandom() blocks for seconds on Linux 5.10.
+  local processor=Nehalem,+rdtscp,+rdrand
   [[ $accelerator == tcg ]] || processor=host
   timeout --foreground -k 5 "$seconds" qemu-system-x86_64 -accel "$accelerator" -cpu "$processor" \
     -machine pc,i8042=off -bios qboot.rom -nodefaults -no-user-config -nic none -display none -no-reboot \
