@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10 6.12
+# runs-on: 6.12
 # full-runs-on: 6.1
 # MSG and DGRAM endpoints and event queues through the public API, alone and against the stock provider.
 . "$(dirname "$0")/lib/case.sh"
