@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <exception>
+
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "config.h"
@@ -100,6 +102,10 @@ fi_provider* start(Name name) noexcept {
   const std::string_view filter = fi_param_get_str(nullptr, "provider", &value) == 0 ? value : "";
   role = {.has_native_rdm = !is_alias, .is_wanted = asks_for(filter, registration.name)};
   if (role.has_native_rdm && !asks_for_layering(filter, registration.name)) layer_only_on_request();
+
+  // The C library allocates a thread's exception state on first use, and ends the process if it cannot.
+  // That first use must not be the one that reports that memory has run out.
+  static_cast<void>(std::current_exception());
 
   process::current_epoch();
   set_log_provider(&registration);
