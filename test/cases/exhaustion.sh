@@ -1,0 +1,31 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 6.1
+# full-runs-on: 5.10 6.12
+# time-limit: 300
+# full-time-limit: 7200
+# Allocations and rdma-core calls that fail, and too few descriptors, locked pages and mappings.
+. "$(dirname "$0")/lib/case.sh"
+
+need_guest
+# Root may lock any amount of memory.
+exhaust() {
+  setpriv --reuid 1000 --regid 1000 --clear-groups "$FORKVERBS_BUILD/test/faults/exhaustion_tests" "$@"
+}
+
+# Filling the usual 65,530 for each trial would be slow.
+exhaust_mappings() {
+  usual=$(sysctl -n vm.max_map_count)
+  trap 'sysctl -qw vm.max_map_count="$usual"' EXIT
+  sysctl -qw vm.max_map_count=600
+  exhaust "$@"
+}
+
+step "allocations" exhaust -n "$(sized 23 1)" 'allocations/*'
+# Without any memory a transfer waits, so these steps make none.
+step "heap" exhaust -n "$(sized 23 1)" heap/{discover,open,fork,close}/\*
+step "rdma-core calls" exhaust -n "$(sized 7 1)" 'calls/*'
+step "descriptors" exhaust -n "$(sized 5 1)" 'descriptors/[or]*'
+step "locked memory" exhaust -n "$(sized 7 1)" 'locked-memory/[otr]*'
+step "mappings" exhaust_mappings -n "$(sized 7 1)" 'mappings/[ofr]*'
+finish
