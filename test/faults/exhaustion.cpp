@@ -248,6 +248,7 @@ int run(int argc, char** argv) {
       }
     }
   }
+  load_providers();
   return run_all(select(all, {argv + optind, argv + argc}), 3);
 }
 

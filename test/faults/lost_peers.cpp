@@ -196,6 +196,9 @@ void add_lost_peers(Scenarios& scenarios) {
                    [=](Site& site, const Channel& runner) { way.second(phase.second, site, runner); });
     }
   }
+  // Soft-RoCE goes on serving reads while its removal waits for us, so this one can rightly succeed.
+  std::erase_if(scenarios,
+                [](const Scenario& each) { return each.name.starts_with("removed/large-receive/rdm"); });
 }
 
 }  // namespace faults

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <deque>
 
@@ -60,6 +61,10 @@ int run(int argc, char** argv) {
       body(runner);
     };
   }
+  // The built-in verbs provider opens librdmacm's devices as it loads, and bare verbs cannot use those in a
+  // child.
+  if (std::ranges::none_of(chosen, [](const Scenario& each) { return each.name.starts_with("bad/"); }))
+    load_providers();
   return run_all(chosen, at_once, commands);
 }
 

@@ -67,7 +67,6 @@ Scenarios select(const Scenarios& all, std::span<char* const> patterns) {
 }
 
 int run_all(const Scenarios& scenarios, size_t at_once, std::span<const std::string> commands) {
-  load_providers();
   std::list<Running> running;
   size_t failed = 0;
   for (auto next = scenarios.begin(); next != scenarios.end() || !running.empty(); usleep(50'000)) {

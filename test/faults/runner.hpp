@@ -29,7 +29,7 @@ Scenarios select(const Scenarios& all, std::span<char* const> patterns);
 int run_all(const Scenarios& scenarios, size_t at_once, std::span<const std::string> commands = {});
 void meet(const Channel& runner);
 
-// That is slow, so it is done once for all children. It opens no device.
+// That is slow, so it is done once for all children.
 void load_providers();
 
 // Prints a figure, with the name of the scenario.
