@@ -39,12 +39,29 @@ struct Station {
   Endpoint endpoint{domain};
 };
 
-std::vector<uintptr_t> path_of_read(fid_cntr* counter) {
+// Whether an x86-64 instruction only sets up its function's frame: endbr64, a push, a subtraction from the
+// stack pointer, or a move from a register to another or to the stack. On other processors all count.
+bool sets_up_frame([[maybe_unused]] uintptr_t address) {
+#ifdef __x86_64__
+  const auto* code = reinterpret_cast<const uint8_t*>(address);
+  if (code[0] == 0xf3) return code[1] == 0x0f && code[2] == 0x1e;
+  if ((code[0] & 0xf0) == 0x40) ++code;
+  if (code[0] == 0x81 || code[0] == 0x83) return code[1] == 0xec;
+  if (code[0] == 0x89) return code[1] >= 0xc0 || ((code[1] & 7) == 4 && code[2] == 0x24);
+  return (code[0] & 0xf8) == 0x50;
+#else
+  return false;
+#endif
+}
+
+std::vector<uintptr_t> path_of_read(fid_cq* cq) {
+  const auto entry_point = reinterpret_cast<uintptr_t>(cq->ops->read);
+  fi_cq_data_entry completion;
   StepMeter meter(true);
   meter.start();
-  meter.count([&] { return fi_cntr_read(counter); });
+  meter.count([&] { return fi_cq_read(cq, &completion, 1); });
   std::vector<uintptr_t> path = meter.path();
-  const auto entry = std::ranges::find(path, reinterpret_cast<uintptr_t>(counter->ops->read));
+  const auto entry = std::ranges::find(path, entry_point);
   require(entry != path.end(), "the trace did not reach the provider");
   return {entry, path.end()};
 }
@@ -87,18 +104,15 @@ void fork_on_request(const Options& options, const Channel& channel) {
 
 }  // namespace
 
-// Every data call begins with the same check. Reading a counter has the least else ahead of it.
+// Every data call begins with the same check.
 void measure_fork_check(Session& session) {
-  const Domain domain(find_provider(session.options(), setup));
-  fi_cntr_attr attributes{};
-  fid_cntr* opened = nullptr;
-  check(fi_cntr_open(domain.get(), &attributes, &opened, nullptr), "fi_cntr_open");
-  const Fid<fid_cntr> counter(opened);
-  const std::vector<uintptr_t> in_parent = path_of_read(opened);
+  const Station station(session.options());
+  const std::vector<uintptr_t> in_parent = path_of_read(station.endpoint.cq());
   Child([&](const Channel&) {
-    const std::vector<uintptr_t> in_child = path_of_read(opened);
+    const std::vector<uintptr_t> in_child = path_of_read(station.endpoint.cq());
     const auto parting = std::ranges::mismatch(in_parent, in_child).in1;
-    session.report("fork-check", static_cast<double>(parting - in_parent.begin()));
+    const auto checking = std::count_if(in_parent.begin(), parting, std::not_fn(sets_up_frame));
+    session.report("fork-check", static_cast<double>(checking));
   }).join();
 }
 

@@ -61,7 +61,6 @@ void measure_posted_matches(Session& session) {
     measure_match(session, figure + ".base", mask, false);
     Traffic& traffic = session.traffic(deep);
     FabricTransport& fabric = fabric_of(traffic);
-    session.meter().set_hurried(true);
     for (uint64_t tag = 1; tag < crowd; ++tag) {
       fabric.set_match(mask.match(tag));
       traffic.post(server, 0, [&] { return fabric.receive(server, traffic.slot(server, 1, small_size)); });

@@ -17,7 +17,6 @@ constexpr int connecting_nap = 2000;
 Traffic& Session::traffic(const Setup& setup) {
   if (traffic_ && setup == setup_) return *traffic_;
   close_traffic();
-  meter_->set_hurried(true);
   setup_ = setup;
   transport_ = open_(*meter_, options_, setup);
   traffic_.emplace(*transport_);
@@ -28,7 +27,6 @@ Traffic& Session::traffic(const Setup& setup) {
 }
 
 void Session::close_traffic() {
-  meter_->set_hurried(true);
   traffic_.reset();
   transport_.reset();
 }

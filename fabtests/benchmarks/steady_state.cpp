@@ -11,7 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "fabtests/benchmarks/patterns.hpp"
+#include "fabtests/benchmarks/session.hpp"
 #include "fabtests/benchmarks/spy.hpp"
 #include "fabtests/benchmarks/tracer.hpp"
 
@@ -59,8 +59,10 @@ void expect_none(uint64_t count, const std::string& what) {
   if (count != 0) fail(std::to_string(count) + " " + what);
 }
 
-void meters_see_what_they_should(SystemCallMeter& meter) {
+void meters_see_what_they_should(Session& session) {
+  auto& meter = static_cast<SystemCallMeter&>(session.meter());
   const uint64_t before = allocations;
+  meter.set_hurried(false);
   meter.start();
   meter.count([] { return getppid() + write(-1, "", 0); });
   getppid();
@@ -71,17 +73,24 @@ void meters_see_what_they_should(SystemCallMeter& meter) {
 }
 
 // With the clock stopped, the rate-limited check for connection events is never due.
-void is_quiet(SystemCallMeter& meter, const Options& options, const Pattern& pattern) {
-  FabricTransport transport(meter, options, pattern.setup);
-  Traffic traffic(transport);
+void is_quiet(Session& session, const Pattern& pattern) {
+  auto& meter = static_cast<SystemCallMeter&>(session.meter());
+  meter.set_hurried(true);
+  Traffic& traffic = session.traffic(pattern.setup);
+  // Enough small messages for credits to return and for receives to be posted again.
+  const size_t rounds = pattern.size > 4096 ? 2 : std::max<size_t>(4, 64 / pattern.count);
   const auto run = [&] {
-    for (size_t i = 0; i < pattern.rounds; ++i) pattern.round(traffic, pattern.count, pattern.size);
+    for (size_t i = 0; i < rounds; ++i) pattern.round(traffic, pattern.count, pattern.size);
   };
-  traffic.exchange(1, small_size);
   run();
   const StoppedClock clock;
+  // Each side gets to see the new time, and to make its last check.
+  for (int i = 0; i < 64; ++i) {
+    for (const Side side : {client, server}) traffic.visit(side);
+  }
   run();
 
+  meter.set_hurried(false);
   const VerbsSpy spy;
   meter.start();
   const uint64_t before = allocations;
@@ -116,6 +125,10 @@ void lets_a_peer_in(const Options& options) {
   newcomer.complete(sent, "a new peer's message");
 }
 
+std::unique_ptr<Transport> open_fabric_transport(Meter& meter, const Options& options, const Setup& setup) {
+  return std::make_unique<FabricTransport>(meter, options, setup);
+}
+
 int run(int argc, char** argv) {
   Options options;
   options.provider = "forkverbs";
@@ -133,13 +146,14 @@ int run(int argc, char** argv) {
       ++failed;
       std::printf("FAILED: %s: %s\n", name.c_str(), failure.what());
     }
+    std::fflush(stdout);
   };
 
   test("a busy endpoint lets a peer in", [&] { lets_a_peer_in(options); });
-  SystemCallMeter meter;
-  test("the meters see what they should", [&] { meters_see_what_they_should(meter); });
+  Session session(options, std::make_unique<SystemCallMeter>(), open_fabric_transport);
+  test("the meters see what they should", [&] { meters_see_what_they_should(session); });
   for (int i = optind; i < argc; ++i) {
-    test(std::string(argv[i]) + " is quiet", [&] { is_quiet(meter, options, find_pattern(argv[i])); });
+    test(std::string(argv[i]) + " is quiet", [&] { is_quiet(session, find_pattern(argv[i])); });
   }
   std::printf("%d passed, %d failed, 0 skipped\n", passed, failed);
   return failed == 0 ? 0 : 1;

@@ -81,8 +81,9 @@ std::vector<uintptr_t> StepMeter::path() const {
   return {std::begin(notes().path), std::end(notes().path)};
 }
 
-// The marker gives the tracer its first stop.
-SystemCallMeter::SystemCallMeter() : TracingMeter(on_stop) {
+// The marker makes the tracer look.
+void SystemCallMeter::set_hurried(bool hurried) {
+  notes().hurried = hurried;
   send_marker();
 }
 
@@ -97,7 +98,7 @@ void SystemCallMeter::on_stop(pid_t thread, int signal, Notes& notes) {
     ++notes.total;
     notes.last_call = call.entry.nr;
   }
-  resume(PTRACE_SYSCALL, thread, signal == system_call_stop || signal == marker ? 0 : signal);
+  resume(notes.hurried ? PTRACE_CONT : PTRACE_SYSCALL, thread, signal == system_call_stop || signal == marker ? 0 : signal);
 }
 
 }  // namespace fabtests::bench

@@ -18,6 +18,7 @@ class TracingMeter : public Meter {
   // In memory that both processes see.
   struct Notes {
     std::atomic<bool> counting;
+    std::atomic<bool> hurried;
     std::atomic<uint64_t> total;
     std::atomic<uint64_t> writes;
     std::atomic<uint64_t> last_call;
@@ -56,7 +57,10 @@ class StepMeter final : public TracingMeter {
 // System calls other than write(), which is how Soft-RoCE's driver rings its doorbell.
 class SystemCallMeter final : public TracingMeter {
  public:
-  SystemCallMeter();
+  SystemCallMeter() : TracingMeter(on_stop) {}
+
+  // It begins hurried, and sees nothing until told otherwise.
+  void set_hurried(bool hurried) override;
 
   // Returns the number of writes, and clears it.
   uint64_t take_writes() { return notes().writes.exchange(0); }

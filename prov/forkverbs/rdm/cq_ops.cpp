@@ -25,7 +25,7 @@ class ReaderSink {
   [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t /*source*/,
                                        const std::byte* payload) noexcept {
     put(entry);
-    fill_buffer(entry, payload);
+    copy_short(entry.buf, payload, entry.len);
   }
 
  private:

@@ -27,7 +27,7 @@ class ReporterSink {
   void transmitted(void* context, uint64_t flags) noexcept { reporter_.transmit_succeeded(context, flags); }
   [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source,
                                        const std::byte* payload) noexcept {
-    fill_buffer(entry, payload);
+    copy_short(entry.buf, payload, entry.len);
     reporter_.receive_succeeded(entry, source, true);
   }
 

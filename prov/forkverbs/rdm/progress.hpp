@@ -1,18 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include "rdm/copy_short.hpp"
 #include "rdm/engine.hpp"
 
 // The engine's polling loop. A completion is plain if it ends one inline send, or brings a whole message
 // that fits a posted receive. Those go to a sink, and all others take the general way, to the Reporter.
-// A sink has has_room(), transmitted() and received(), and keep_order() for after anything else was reported.
+// A sink has has_room(), transmitted(), received(), which also fills the receive's buffer, and keep_order()
+// for after anything else may have been reported.
 namespace forkverbs::rdm {
-
-// A sink's received() does this, before or after it reports the entry as suits it.
-inline void fill_buffer(const fi_cq_tagged_entry& entry, const std::byte* payload) noexcept {
-  if (entry.len != 0) [[likely]]
-    std::memcpy(entry.buf, payload, entry.len);
-}
 
 inline Envelope envelope_of(uint8_t flags, uint64_t tag, uint64_t data, size_t length) noexcept {
   const bool is_tagged = (flags & wire::tagged_flag) != 0;
@@ -110,7 +106,7 @@ template <uint8_t flags, class Sink>
   const wire::Message message =
       *wire::decode_message(flags, {frame + sizeof header, head_length - sizeof header});
   const Envelope envelope = envelope_of(flags, message.tag, message.data, completion.byte_len - head_length);
-  const fi_addr_t source = link->peer->index;
+  const fi_addr_t source = link->peer.get()->index;
   Receive* posted = inbox.find(envelope, source);
   if (posted == nullptr || !inbox.is_plain(*posted, envelope.length, source) ||
       !link->credits.admit(true, header.credits)) [[unlikely]] {

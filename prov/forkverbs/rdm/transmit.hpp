@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/mr.hpp"
+#include "rdm/copy_short.hpp"
 #include "rdm/frame_writer.hpp"
 
 // Takes the application's sends, RMA and atomics.
@@ -60,7 +61,7 @@ class InlineMessage {
     request_.num_sge = 1;
     request_.opcode = IBV_WR_SEND;
     request_.send_flags = IBV_SEND_INLINE;
-    if (payload.iov_len != 0) std::memcpy(&bytes_[head], payload.iov_base, payload.iov_len);
+    copy_short(&bytes_[head], payload.iov_base, payload.iov_len);
   }
   InlineMessage(const InlineMessage&) = delete;
   InlineMessage& operator=(const InlineMessage&) = delete;
@@ -78,8 +79,7 @@ class InlineMessage {
 [[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter,
                                                 const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
-  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
-      payload.iov_len == 0 || !is_current(message.descriptor(0))) [[unlikely]] {
+  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr || !is_current(message.descriptor(0))) [[unlikely]] {
     return false;
   }
   Link* link = open_link(engine, message.peer);

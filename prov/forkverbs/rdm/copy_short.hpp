@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+namespace forkverbs::rdm {
+
+// For a length from one block to two. The second block overlaps the first as far as it must.
+template <size_t block>
+[[gnu::always_inline]] inline void copy_both_ends(void* to, const void* from, size_t length) noexcept {
+  const size_t last = length - block;
+  std::memcpy(to, from, block);
+  std::memcpy(static_cast<std::byte*>(to) + last, static_cast<const std::byte*>(from) + last, block);
+}
+
+// A memcpy that spares 8 to 64 bytes a call, which costs more than their copy. With no bytes, either
+// pointer may be null.
+[[gnu::always_inline]] inline void copy_short(void* to, const void* from, size_t length) noexcept {
+  if (length >= 32 && length <= 64) return copy_both_ends<32>(to, from, length);
+  if (length >= 16 && length < 32) return copy_both_ends<16>(to, from, length);
+  if (length >= 8 && length < 16) return copy_both_ends<8>(to, from, length);
+  if (length != 0) std::memcpy(to, from, length);
+}
+
+}  // namespace forkverbs::rdm
