@@ -127,7 +127,8 @@ class RawVerbs final : public Transport {
     End& end = ends_[side];
     const Slice all = memory(side);
     end.pd.reset(made(ibv_alloc_pd(id->verbs), "ibv_alloc_pd"));
-    end.mr.reset(made(ibv_reg_mr(end.pd.get(), all.data, all.size, IBV_ACCESS_LOCAL_WRITE), "ibv_reg_mr"));
+    end.mr.reset(
+        made(ibv_reg_mr(end.pd.get(), all.data, all.size, int{IBV_ACCESS_LOCAL_WRITE}), "ibv_reg_mr"));
     end.cq.reset(made(ibv_create_cq(id->verbs, 4 * window, nullptr, nullptr, 0), "ibv_create_cq"));
     ibv_qp_init_attr attributes{.send_cq = end.cq.get(),
                                 .recv_cq = end.cq.get(),

@@ -51,7 +51,8 @@ void measure_idle_peers(Session& session, size_t peers);
 // scale-connect, scale-message and scale-memory, with a .base for a tenth of the peers. Likewise.
 void measure_scale(Session& session, size_t peers);
 
-// fork-check: the instructions that a call runs before a parent's and a child's paths part, its prologue aside.
+// fork-check: the instructions that a call runs before a parent's and a child's paths part, its prologue
+// aside.
 void measure_fork_check(Session& session);
 // first-message, and first-message.base for a cold start.
 void measure_first_message(Session& session);

@@ -98,7 +98,8 @@ void SystemCallMeter::on_stop(pid_t thread, int signal, Notes& notes) {
     ++notes.total;
     notes.last_call = call.entry.nr;
   }
-  resume(notes.hurried ? PTRACE_CONT : PTRACE_SYSCALL, thread, signal == system_call_stop || signal == marker ? 0 : signal);
+  resume(notes.hurried ? PTRACE_CONT : PTRACE_SYSCALL, thread,
+         signal == system_call_stop || signal == marker ? 0 : signal);
 }
 
 }  // namespace fabtests::bench

@@ -79,7 +79,8 @@ class InlineMessage {
 [[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter,
                                                 const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
-  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr || !is_current(message.descriptor(0))) [[unlikely]] {
+  if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
+      !is_current(message.descriptor(0))) [[unlikely]] {
     return false;
   }
   Link* link = open_link(engine, message.peer);
