@@ -166,6 +166,23 @@ TEST(ForkHooks, RunOnceEachWithTheLocksHeld) {
   });
 }
 
+TEST(ForkHooks, ASignalHandlerThatForksWaitsForTheForkThatIsBeingPrepared) {
+  expect_in_child([] {
+    static std::string calls;
+    signal(SIGUSR1, [](int) {
+      if (fork() == 0) _exit(0);
+    });
+    const auto prepare = []() noexcept {
+      calls += "(";
+      if (calls == "(") raise(SIGUSR1);
+      calls += "prepared";
+    };
+    set_fork_hooks({prepare, []() noexcept { calls += ")"; }, nullptr});
+    if (fork() == 0) _exit(0);
+    EXPECT_EQ(calls, "(prepared)(prepared)");
+  });
+}
+
 TEST(Thread, TakesNoSignalsAndIsNotAChilds) {
   struct Worker {
     void run() { pthread_sigmask(SIG_BLOCK, nullptr, &blocked); }

@@ -76,6 +76,7 @@ int Av::insert_each(size_t count, fi_addr_t* indexes, uint64_t flags, void* cont
   if ((flags & ~(FI_MORE | FI_SYNC_ERR)) != 0) return -FI_EBADFLAGS;
   int* errors = (flags & FI_SYNC_ERR) != 0 ? static_cast<int*>(context) : nullptr;
   if (count > INT_MAX || ((flags & FI_SYNC_ERR) != 0 && errors == nullptr)) return -FI_EINVAL;
+  const process::NoCancellation no_cancellation;
   int inserted = 0;
   for (size_t i = 0; i < count; ++i) {
     const Result<RawAddress> address = next(i);

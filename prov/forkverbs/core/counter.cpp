@@ -54,7 +54,7 @@ int Counter::set(uint64_t value) noexcept {
   return 0;
 }
 
-int Counter::wait(uint64_t threshold, int timeout_ms) noexcept {
+int Counter::wait(uint64_t threshold, int timeout_ms) {
   std::optional<uint64_t> errors_at_start;
   return sleep_until(timeout_ms, [&](bool has_timed_out, bool /*was_interrupted*/) -> std::optional<int> {
     if (!errors_at_start) errors_at_start = counts_.errors;

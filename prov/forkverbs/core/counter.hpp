@@ -34,7 +34,7 @@ class Counter final : public Object<fid_cntr, FI_CLASS_CNTR>, public Pollable {
   int add(uint64_t value) noexcept;
   template <uint64_t Counts::*which>
   int set(uint64_t value) noexcept;
-  int wait(uint64_t threshold, int timeout_ms) noexcept;
+  int wait(uint64_t threshold, int timeout_ms);
   bool has_news() noexcept override { return std::exchange(seen_, counts_) != counts_; }
 
   Counts counts_;

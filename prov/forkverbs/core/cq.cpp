@@ -97,13 +97,13 @@ ssize_t Cq::read_error(fi_cq_err_entry* buffer, uint64_t /*flags*/) noexcept {
   return 1;
 }
 
-ssize_t Cq::wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) noexcept {
+ssize_t Cq::wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) {
   return wait_and_read_from(buffer, count, nullptr, condition, timeout_ms);
 }
 
 // A threshold is only a hint, and the first completion ends the wait.
 ssize_t Cq::wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* /*condition*/,
-                               int timeout_ms) noexcept {
+                               int timeout_ms) {
   if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
   std::optional<uint64_t> signals_at_start;
   return sleep_until(timeout_ms, [&](bool has_timed_out, bool was_interrupted) -> std::optional<ssize_t> {

@@ -143,9 +143,9 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   [[gnu::cold]] bool grow() noexcept;
   bool has_news() noexcept override { return !entries_.empty() || std::exchange(signalled_, false); }
   ssize_t read_error(fi_cq_err_entry* buffer, uint64_t flags) noexcept;
-  ssize_t wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms) noexcept;
+  ssize_t wait_and_read(void* buffer, size_t count, const void* condition, int timeout_ms);
   ssize_t wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, const void* condition,
-                             int timeout_ms) noexcept;
+                             int timeout_ms);
   int signal() noexcept;
   const char* describe_error(int provider_error, const void* data, char* buffer, size_t length) noexcept;
 

@@ -72,7 +72,7 @@ Status Domain::build() {
     live->cache.emplace(*live->pd);
     live_ = std::move(live);
   }
-  regions_.revive_hardware_keys();
+  FV_TRY(regions_.revive_hardware_keys());
   for (auto& stage : members_) {
     for (Member& member : stage) {
       if (!member.needs_build_) continue;

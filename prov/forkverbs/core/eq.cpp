@@ -186,8 +186,7 @@ ssize_t Eq::write(uint32_t type, const void* buffer, size_t length, uint64_t /*f
   });
 }
 
-ssize_t Eq::wait_and_read(uint32_t* type, void* buffer, size_t length, int timeout_ms,
-                          uint64_t flags) noexcept {
+ssize_t Eq::wait_and_read(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
   for (const Deadline deadline{timeout_ms};;) {
     const ssize_t result = read(type, buffer, length, flags);
     if (result != -FI_EAGAIN || deadline.passed()) return result;
@@ -225,7 +224,7 @@ constinit fi_ops_eq Eq::operations = [] {
   table.read = Entry<Eq>::plain<&Eq::read>;
   table.readerr = Entry<Eq>::plain<&Eq::read_error>;
   table.write = Entry<Eq>::plain<&Eq::write>;
-  table.sread = Entry<Eq>::plain<&Eq::wait_and_read>;
+  table.sread = Entry<Eq>::cancellable<&Eq::wait_and_read>;
   table.strerror = Entry<Eq>::plain<&Eq::describe_error>;
   return table;
 }();

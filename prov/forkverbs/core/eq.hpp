@@ -80,7 +80,7 @@ class Eq final : public Object<fid_eq, FI_CLASS_EQ>, public Waitable {
   ssize_t read(uint32_t* type, void* buffer, size_t length, uint64_t flags) noexcept;
   ssize_t read_error(fi_eq_err_entry* entry, uint64_t flags) noexcept;
   ssize_t write(uint32_t type, const void* buffer, size_t length, uint64_t flags) noexcept;
-  ssize_t wait_and_read(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) noexcept;
+  ssize_t wait_and_read(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags);
   const char* describe_error(int provider_error, const void* data, char* buffer, size_t length) noexcept;
   int control(int command, void* argument) noexcept;
 

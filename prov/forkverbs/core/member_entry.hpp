@@ -25,9 +25,9 @@ struct MemberEntry {
     }
   }
 
-  // For a call that sleeps, and so takes the domain's lock itself.
+  // For a call that sleeps, and so takes the domain's lock itself. The thread can be cancelled in it.
   template <auto method, class R, class Fid, class... Args>
-  static R blocking(Fid* handle, Args... args) noexcept {
+  static R blocking(Fid* handle, Args... args) {
     T& self = object_of<T>(handle);
     if (const int error = self.domain().make_current(); error != 0) return error;
     return std::invoke(method, self, args...);

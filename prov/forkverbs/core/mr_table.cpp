@@ -51,13 +51,16 @@ void MrTable::abandon() noexcept {
   }
 }
 
-void MrTable::revive_hardware_keys() noexcept {
-  if (key_kind_ != KeyKind::hardware) return;
+Status MrTable::revive_hardware_keys() noexcept {
+  if (key_kind_ != KeyKind::hardware) return {};
   const std::lock_guard guard{lock_};
   for (const Slot& slot : slots_) {
+    if (slot.region == nullptr || !slot.region->is_remote()) continue;
     // One whose memory is gone fails only the operations that name it.
-    if (slot.region != nullptr && slot.region->is_remote()) static_cast<void>(slot.region->make_current());
+    if (const Status status = slot.region->make_current(); !status && status.error() != -FI_EFAULT)
+      return status;
   }
+  return {};
 }
 
 }  // namespace forkverbs::core

@@ -57,7 +57,7 @@ class MrTable {
   void abandon() noexcept;
 
   // Reading a key makes no call, so a hardware key cannot wait for its region's first use.
-  void revive_hardware_keys() noexcept;
+  Status revive_hardware_keys() noexcept;
 
  private:
   static constexpr uint32_t none = UINT32_MAX;

@@ -60,6 +60,12 @@ struct Entry {
     return std::invoke(method, object_of<T>(handle), args...);
   }
 
+  // For a call that sleeps. The thread can be cancelled there, so nothing on the way is noexcept.
+  template <auto method, class R, class Fid, class... Args>
+  static R cancellable(Fid* handle, Args... args) {
+    return std::invoke(method, object_of<T>(handle), args...);
+  }
+
   // Under the control lock. May throw std::bad_alloc, and may return a Status.
   template <auto method, class R, class Fid, class... Args>
   static R control(Fid* handle, Args... args) noexcept {

@@ -66,15 +66,16 @@ class Pollable : public Member, public Waitable {
   // Sleeps between calls of `attempt(has_timed_out, was_interrupted)`, until one gives a result. Each runs
   // under the domain's lock, and calls prepare_to_sleep() before it gives none.
   template <class Attempt>
-  auto sleep_until(int timeout_ms, Attempt attempt) noexcept {
-    std::optional<uint64_t> rings_before_sleep;
+  auto sleep_until(int timeout_ms, Attempt attempt) {
+    Sleeper sleeper{*this};
     bool was_interrupted = false;
     for (const Deadline deadline{timeout_ms};; was_interrupted = !wait_.sleep(deadline.remaining_ms())) {
+      const process::NoCancellation no_cancellation;
       const Domain::Locked guard{domain()};
-      if (rings_before_sleep) note_awake(*rings_before_sleep);
+      if (const auto rings = std::exchange(sleeper.rings_before_sleep, std::nullopt)) note_awake(*rings);
       if (const auto result = attempt(deadline.passed(), was_interrupted)) return *result;
       ++sleepers_;
-      rings_before_sleep = rings_;
+      sleeper.rings_before_sleep = rings_;
     }
   }
 
@@ -82,6 +83,18 @@ class Pollable : public Member, public Waitable {
   const std::vector<Source*>& sources() const noexcept { return sources_; }
 
  private:
+  // Keeps the counts right if its thread is cancelled in its sleep.
+  struct Sleeper {
+    Pollable& pollable;
+    std::optional<uint64_t> rings_before_sleep{};
+
+    ~Sleeper() {
+      if (!rings_before_sleep) return;
+      const Domain::Locked guard{pollable.domain()};
+      pollable.note_awake(*rings_before_sleep);
+    }
+  };
+
   void note_awake(uint64_t rings_before_sleep) noexcept;
 
   std::vector<Source*> sources_;

@@ -2,6 +2,7 @@
 #include "core/wait_object.hpp"
 
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -35,7 +36,7 @@ uint32_t FdSet::ready() const noexcept {
   return marks;
 }
 
-bool FdSet::sleep(int timeout_ms) const noexcept {
+bool FdSet::sleep(int timeout_ms) const {
   // Unlike epoll_wait, this wakes every thread that sleeps here.
   pollfd watched{.fd = epoll_.get(), .events = POLLIN};
   return poll(&watched, 1, timeout_ms) >= 0 || errno != EINTR;
@@ -84,8 +85,9 @@ void WaitObject::clear() noexcept {
   if (rung_.exchange(false)) eventfd_read(bell_.get(), &rings);
 }
 
-bool WaitObject::sleep(int timeout_ms) const noexcept {
+bool WaitObject::sleep(int timeout_ms) const {
   if (has_fd()) return set_.sleep(timeout_ms);
+  pthread_testcancel();
   sched_yield();
   return true;
 }

@@ -25,7 +25,7 @@ class FdSet {
   uint32_t ready() const noexcept;
 
   // Until one is readable or the time is up. False if a signal handler cut it short.
-  bool sleep(int timeout_ms) const noexcept;
+  bool sleep(int timeout_ms) const;
 
  private:
   process::Descriptor epoll_;
@@ -52,7 +52,7 @@ class WaitObject {
   void clear() noexcept;
 
   // Hold no lock. A kind with no descriptor only yields.
-  bool sleep(int timeout_ms) const noexcept;
+  bool sleep(int timeout_ms) const;
 
   // FI_GETWAIT and FI_GETWAITOBJ.
   int control(int command, void* argument) const noexcept;

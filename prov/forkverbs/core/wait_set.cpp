@@ -19,7 +19,7 @@ constinit fi_ops fid_operations = [] {
 
 constinit fi_ops_wait wait_operations = [] {
   auto table = unsupported<fi_ops_wait>();
-  table.wait = Entry<WaitSet>::plain<&WaitSet::wait>;
+  table.wait = Entry<WaitSet>::cancellable<&WaitSet::wait>;
   return table;
 }();
 
@@ -75,7 +75,7 @@ int WaitSet::try_wait() noexcept {
   return 0;
 }
 
-int WaitSet::wait(int timeout_ms) noexcept {
+int WaitSet::wait(int timeout_ms) {
   for (const Deadline deadline{timeout_ms};; wait_.sleep(deadline.remaining_ms())) {
     if (const int result = try_wait(); result != 0) return result == -FI_EAGAIN ? 0 : result;
     if (deadline.passed()) return -FI_ETIMEDOUT;

@@ -33,7 +33,7 @@ class WaitSet final : public Object<fid_wait, FI_CLASS_WAIT>, public Waitable {
 
   int try_wait() noexcept override;
   int wait_fd() const noexcept override { return wait_.fd(); }
-  int wait(int timeout_ms) noexcept;
+  int wait(int timeout_ms);
   int control(int command, void* argument) noexcept;
 
  private:

@@ -12,25 +12,29 @@ SocketAddress address_at(const sockaddr* address) noexcept {
   return SocketAddress::from(address).value_or(SocketAddress{});
 }
 
+rdma_port_space port_space(int family) noexcept {
+  return family == AF_IB ? RDMA_PS_IB : RDMA_PS_TCP;
+}
+
 // librdmacm frees its PD for a device when the device's last id goes, and makes another for the next id.
 // In a child it would do that on the parent's descriptor, or on whatever now has that number. So one id
 // for each device stays bound for good, as far as librdmacm knows. Closing its channel ends it in the kernel.
 constinit std::array<rdma_cm_id*, 256> anchors{};
 
-void anchor_device_of(rdma_cm_id* id) noexcept {
-  const process::RdmaCoreSection section;
-  const ibv_context* context = id->verbs;
-  auto* slot = std::find_if(anchors.begin(), anchors.end(), [=](rdma_cm_id* anchor) {
-    return anchor == nullptr || anchor->verbs == context;
+bool is_anchored(const rdma_cm_id* id) noexcept {
+  return std::any_of(anchors.begin(), anchors.end(), [=](const rdma_cm_id* anchor) {
+    return anchor != nullptr && anchor->verbs == id->verbs;
   });
-  if (context == nullptr || slot == anchors.end() || *slot != nullptr) return;
+}
 
-  rdma_event_channel* channel = rdma_create_event_channel();
+void add_anchor(const SocketAddress& address, rdma_port_space space) noexcept {
+  auto* slot = std::find(anchors.begin(), anchors.end(), nullptr);
+  rdma_event_channel* channel = slot != anchors.end() ? rdma_create_event_channel() : nullptr;
   if (channel == nullptr) return;
   rdma_cm_id* anchor = nullptr;
-  if (rdma_create_id(channel, &anchor, nullptr, id->ps) == 0) {
-    SocketAddress address = address_at(rdma_get_local_addr(id)).with_port(0);
-    if (rdma_bind_addr(anchor, address.get()) == 0 && anchor->verbs == context) {
+  if (rdma_create_id(channel, &anchor, nullptr, space) == 0) {
+    if (rdma_bind_addr(anchor, address.with_port(0).get()) == 0 && anchor->verbs != nullptr &&
+        !is_anchored(anchor)) {
       *slot = anchor;
     } else {
       rdma_destroy_id(anchor);
@@ -39,11 +43,25 @@ void anchor_device_of(rdma_cm_id* id) noexcept {
   rdma_destroy_event_channel(channel);
 }
 
+void anchor_device_of(rdma_cm_id* id) noexcept {
+  const process::RdmaCoreSection section;
+  if (id->verbs != nullptr && !is_anchored(id)) add_anchor(address_at(rdma_get_local_addr(id)), id->ps);
+}
+
 }  // namespace
+
+void anchor_device(std::string_view name, const SocketAddress& address) noexcept {
+  const process::RdmaCoreSection section;
+  const auto is_of_device = [=](const rdma_cm_id* anchor) {
+    return anchor != nullptr && name == ibv_get_device_name(anchor->verbs->device);
+  };
+  if (std::none_of(anchors.begin(), anchors.end(), is_of_device))
+    add_anchor(address, port_space(address.family()));
+}
 
 Result<CmId> CmId::create(CmChannel& channel, void* owner, int family) noexcept {
   rdma_cm_id* id = nullptr;
-  const rdma_port_space space = family == AF_IB ? RDMA_PS_IB : RDMA_PS_TCP;
+  const rdma_port_space space = port_space(family);
   FV_TRY(verbs::control_call("create a connection id",
                              [&] { return rdma_create_id(channel.get(), &id, owner, space); }));
   return CmId{id};

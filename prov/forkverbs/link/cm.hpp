@@ -18,6 +18,10 @@ namespace forkverbs::link {
 
 using PrivateData = std::span<const std::byte>;
 
+// Has librdmacm set itself up for a device now, which a child would otherwise do on its parent's descriptor.
+// `address` is one of the device's.
+void anchor_device(std::string_view name, const SocketAddress& address) noexcept;
+
 class CmChannel;
 
 // Destroy it before its channel.

@@ -53,11 +53,14 @@ void ReceiveQueue::complete(const ibv_wc& completion, core::Cq& cq) noexcept {
 
 Status ReceiveQueue::add_outlet(core::Cq& cq) {
   outlets_.reserve(outlets_.size() + 1);
-  for (size_t reserved = 0, needed = outstanding(); reserved < needed; ++reserved) {
+  for (size_t reserved = 0, needed = outstanding() + unreported_.size(); reserved < needed; ++reserved) {
     if (cq.reserve()) continue;
     cq.unreserve(reserved);
     return fail(FI_ENOMEM);
   }
+  for (const auto& [context, error] : unreported_)
+    cq.fail({.op_context = context, .flags = FI_MSG | FI_RECV}, error);
+  unreported_.clear();
   outlets_.push_back(&cq);
   fans_out_ = outlets_.size() > 1;
   return {};
@@ -93,7 +96,7 @@ std::vector<ReceiveQueue::Slot*> ReceiveQueue::posted_in_order() {
   return posted;
 }
 
-bool ReceiveQueue::renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq) noexcept {
+bool ReceiveQueue::renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq) {
   int error = 0;
   for (int i = 0; i < slot.request.num_sge && error == 0; ++i) {
     // The child may have closed the region before its first call on the domain.
@@ -102,6 +105,7 @@ bool ReceiveQueue::renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq) no
     error = is_open ? local_key(slot.descriptors[i], slot.request.sg_list[i].lkey) : -FI_ECANCELED;
   }
   if (error == 0) return true;
+  if (cq == nullptr) unreported_.push_back({slot.context, -error});
   release(slot);
   unreserve_in_outlets(cq);
   if (cq != nullptr) cq->fail({.op_context = slot.context, .flags = FI_MSG | FI_RECV}, -error);

@@ -129,7 +129,7 @@ class ReceiveQueue {
   }
 
   std::vector<Slot*> posted_in_order();
-  bool renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq) noexcept;
+  bool renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq);
 
   Slot* free_ = nullptr;
   uint64_t serial_ = 0;
@@ -137,6 +137,8 @@ class ReceiveQueue {
   // There is more than one outlet.
   bool fans_out_ = false;
   std::vector<core::Cq*> outlets_;
+  // Contexts and errors of receives that failed in a child while there was no outlet.
+  std::vector<std::pair<void*, int>> unreported_;
   std::vector<Slot> slots_;
   std::vector<ibv_sge> elements_;
   std::vector<void*> descriptors_;

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <new>
 
 #include "base/log.hpp"
@@ -25,19 +26,11 @@ constinit Identity identity{};
 constinit ForkHooks fork_hooks{};
 // The thread that holds every lock for a fork.
 constinit std::atomic<ThreadId> preparer{0};
+// Its signal mask. Signals wait until the fork is over, or a handler that forks too would undo our work.
+constinit sigset_t preparers_signals{};
 
 bool prepared_by_this_thread() noexcept {
   return preparer.load(std::memory_order_relaxed) == this_thread();
-}
-
-// Allocates nothing, logs nothing and calls no verb.
-void leave_parent() noexcept {
-  const bool prepared = prepared_by_this_thread();
-  preparer = 0;
-  if (prepared && fork_hooks.child != nullptr) fork_hooks.child();
-  reset_all_locks(prepared);
-  Descriptor::let_go_of_inherited();
-  statistics.pinned_bytes = 0;
 }
 
 Epoch publish_next_epoch(std::atomic<Epoch>& word) noexcept {
@@ -46,11 +39,29 @@ Epoch publish_next_epoch(std::atomic<Epoch>& word) noexcept {
   return identity.epoch;
 }
 
+// Allocates nothing, logs nothing and calls no verb.
+Epoch leave_parent(std::atomic<Epoch>& word) noexcept {
+  const bool prepared = prepared_by_this_thread();
+  preparer = 0;
+  if (prepared && fork_hooks.child != nullptr) fork_hooks.child();
+  reset_all_locks(prepared);
+  Descriptor::let_go_of_inherited();
+  statistics.pinned_bytes = 0;
+  const Epoch epoch = publish_next_epoch(word);
+  if (prepared) pthread_sigmask(SIG_SETMASK, &preparers_signals, nullptr);
+  return epoch;
+}
+
 void before_fork() noexcept {
   current_epoch();
   // A signal handler that forks may have interrupted us. Waiting for ourselves would never end.
   if (holds_any_lock()) return;
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
   acquire_all_locks();
+  preparers_signals = previous;
   preparer = this_thread();
   if (fork_hooks.prepare != nullptr) fork_hooks.prepare();
 }
@@ -59,14 +70,15 @@ void after_fork_in_parent() noexcept {
   if (!prepared_by_this_thread()) return;
   if (fork_hooks.parent != nullptr) fork_hooks.parent();
   preparer = 0;
+  const sigset_t previous = preparers_signals;
   release_all_locks();
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 
 void after_fork_in_child() noexcept {
   // Another library's handler may have called us first, and so have started the epoch already.
   if (is_current(identity.epoch) && identity.pid == getpid() && !prepared_by_this_thread()) return;
-  leave_parent();
-  publish_next_epoch(*detail::epoch_word);
+  leave_parent(*detail::epoch_word);
 }
 
 std::atomic<Epoch>* map_wiped_word() noexcept {
@@ -102,9 +114,7 @@ Epoch current_epoch() noexcept {
     if (epoch != 0 && epoch != starting) [[likely]]
       return epoch;
     if (epoch == 0 && word.compare_exchange_strong(epoch, starting)) {
-      if (identity.epoch == 0) return start_first_epoch();
-      leave_parent();
-      return publish_next_epoch(word);
+      return identity.epoch == 0 ? start_first_epoch() : leave_parent(word);
     }
     sched_yield();
   }

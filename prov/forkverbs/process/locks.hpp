@@ -4,6 +4,7 @@
 #include <array>
 #include <mutex>
 
+#include "process/cancellation.hpp"
 #include "process/epoch.hpp"
 #include "process/mutex.hpp"
 
@@ -38,7 +39,12 @@ class Section {
   ~Section() { global_lock(rank).unlock(); }
 };
 
-using ControlSection = Section<Rank::control>;
+class ControlSection {
+ private:
+  NoCancellation no_cancellation_;
+  Section<Rank::control> section_;
+};
+
 using RdmaCoreSection = Section<Rank::rdma_core>;
 
 // An object's own lock. Making or destroying one takes the control lock.

@@ -1,14 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "provider/provider.hpp"
 
-#include <pthread.h>
-
 #include <exception>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "config.h"
 #include "memory/fork_policy.hpp"
+#include "process/cancellation.hpp"
 #include "process/epoch.hpp"
 #include "provider/abi.hpp"
 #include "provider/getinfo.hpp"
@@ -25,21 +24,9 @@ constexpr uint32_t alias_version_offset = FI_VERSION(1000, 0);
 constinit fi_provider registration{};
 constinit Role role;
 
-// Looking up a name is a cancellation point, and unwinding through a C caller would end the process.
-class NoCancellation {
- public:
-  NoCancellation() noexcept { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
-  NoCancellation(const NoCancellation&) = delete;
-  NoCancellation& operator=(const NoCancellation&) = delete;
-  ~NoCancellation() { pthread_setcancelstate(previous_, nullptr); }
-
- private:
-  int previous_ = PTHREAD_CANCEL_ENABLE;
-};
-
 int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags,
                   const fi_info* hints, fi_info** result) noexcept {
-  const NoCancellation guard;
+  const process::NoCancellation guard;
   auto list = core::catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
   *result = list ? list->release() : nullptr;
   return list ? 0 : list.error();

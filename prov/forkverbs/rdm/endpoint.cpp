@@ -189,6 +189,7 @@ void Endpoint::drain() noexcept {
 
 int Endpoint::close(struct fid* handle) noexcept {
   auto& endpoint = core::object_of<Endpoint>(handle);
+  const process::NoCancellation no_cancellation;
   endpoint.stop_progress();
   if (endpoint.domain().is_current() && endpoint.is_enabled_) endpoint.drain();
   return core::MemberEntry<Endpoint>::close(handle);
