@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: BSD-2-Clause
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -I$(srcdir)/include -I$(srcdir)/prov/forkverbs -I$(srcdir) \
+# Boost's assertions would abort the application.
+AM_CPPFLAGS = -DBOOST_DISABLE_ASSERTS -I$(srcdir)/include -I$(srcdir)/prov/forkverbs -I$(srcdir) \
 	$(FABRIC_CFLAGS) $(IBVERBS_CFLAGS) $(RDMACM_CFLAGS) $(NL_CFLAGS)
 AM_CFLAGS = $(WARNINGS) -pthread
 AM_CXXFLAGS = $(WARNINGS) -pthread -fvisibility=hidden -fvisibility-inlines-hidden
