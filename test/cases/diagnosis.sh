@@ -35,7 +35,8 @@ export FI_PROVIDER_PATH=$TMPDIR/lib/libfabric
 
 step "all is well" says 0 "rxe0 (rdm): parent and child both moved checked data" "$tool"
 step "the alias" says 0 "rxe0 (msg): parent and child both moved checked data" \
-  env FI_PROVIDER_PATH="$FORKVERBS_BUILD/prov/forkverbs/as-verbs/.libs" "$tool"
+  env FI_PROVIDER_PATH="$FORKVERBS_BUILD/prov/forkverbs/as-verbs/.libs:$FI_PROVIDER_PATH" \
+  FI_PROVIDER='verbs;ofi_rxm' "$tool"
 step "the plugin is not on the path" says 1 "Cure: export FI_PROVIDER_PATH=$FI_PROVIDER_PATH" \
   env -u FI_PROVIDER_PATH "$TMPDIR/bin/${tool##*/}"
 step "another provider is chosen" says 1 "Cure: export FI_PROVIDER=forkverbs" env FI_PROVIDER=tcp "$tool"

@@ -27,6 +27,10 @@ has_one_version() {
   head -n 1 debian/changelog | grep -F "($version)"
 }
 
+has_no_placeholder() {
+  if grep -nE '@[A-Z_0-9]+@' README.md docs/*.md; then fail "fill those in"; fi
+}
+
 links_lead_somewhere() {
   local page target
   for page in README.md docs/*.md; do
@@ -49,6 +53,7 @@ installs_and_uninstalls() {
 
 step "fi_forkverbs(7) lists the settings and their defaults" lists_the_settings
 step "the packages have the project's version" has_one_version
+step "no figure is left blank" has_no_placeholder
 step "links lead somewhere" links_lead_somewhere
 step "make install and make uninstall" installs_and_uninstalls
 finish

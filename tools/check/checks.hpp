@@ -20,7 +20,7 @@ void check_limits(Report& report);
 // False if there is no device that could be used.
 bool check_devices(Report& report);
 
-// Forks on each of the provider's domains, and moves checked data in both processes.
+// Forks on each device, and moves checked data in both processes.
 void try_forking(Report& report, const std::string& provider);
 
 // Empty if the file cannot be read.

@@ -102,19 +102,28 @@ std::optional<std::string> check_plugin(Report& report) {
   }
   report.ok("libfabric", version_text(fi_version()));
 
+  std::string hidden;
   for (const std::string name : {"forkverbs", "verbs"}) {
     const auto status = ask_provider(name);
     if (!status) continue;
     if (is_left_out(name)) {
-      report.problem("plugin", "it loads, but FI_PROVIDER=" + variable("FI_PROVIDER") + " leaves it out",
-                     "export FI_PROVIDER=" + name);
-      return std::nullopt;
+      if (hidden.empty()) hidden = name;
+      continue;
     }
     report.ok("plugin", name == "verbs" ? "the alias loads, and answers as \"verbs\"" : "loads");
+    if (name != "verbs" && variable("FI_PROVIDER").empty()) {
+      report.note("plugin", "FI_PROVIDER is not set, so a job that names no provider gets a built-in one",
+                  "export FI_PROVIDER=forkverbs");
+    }
     describe_fork_mode(report, *status);
     return name;
   }
-  explain_absence(report);
+  if (hidden.empty()) {
+    explain_absence(report);
+  } else {
+    report.problem("plugin", "it loads, but FI_PROVIDER=" + variable("FI_PROVIDER") + " leaves it out",
+                   "export FI_PROVIDER=" + hidden);
+  }
   return std::nullopt;
 }
 
