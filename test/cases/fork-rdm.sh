@@ -1,0 +1,10 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 5.10 6.1 6.12
+# time-limit: 400
+# The fork suite on RDM endpoints.
+# shellcheck source=test/cases/lib/fork-suite.sh
+. "$(dirname "$0")/lib/fork-suite.sh"
+
+run_suite forkverbs rdm
+finish

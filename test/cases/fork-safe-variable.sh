@@ -1,0 +1,14 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 6.1
+# full-runs-on: 5.10
+# time-limit: 600
+# The fork suite with libibverbs' own tracking switched on.
+# shellcheck source=test/cases/lib/fork-suite.sh
+. "$(dirname "$0")/lib/fork-suite.sh"
+
+export RDMAV_FORK_SAFE=1
+run_suite forkverbs msg
+run_suite forkverbs rdm
+run_suite forkverbs dgram -t 'inherit/*' -t 'memory/*'
+finish
