@@ -96,17 +96,19 @@ void close_on_exec(const Context& context) {
 }
 
 void await_free_port(const Context& context, const Address& address) {
-  Info info = get_info(context.options);
+  const Info info = get_info(context.options);
   require(info->src_addrlen == address.size, "the source address has an unexpected length");
   std::memcpy(info->src_addr, address.bytes, address.size);
-  const Domain domain(std::move(info));
   for (Deadline deadline;; deadline.pause("the dead parent's port to be free")) {
     try {
+      const Domain domain(duplicate(*info));
       const Address bound = domain.type() == FI_EP_MSG ? Listener(domain).name() : Endpoint(domain).name();
       require(bound == address, "a new endpoint did not take the address that it was given");
       return;
     } catch (const Failure& failure) {
-      if (failure.code() != FI_EADDRINUSE && failure.code() != FI_EADDRNOTAVAIL) throw;
+      // A layered provider tries the address in an fi_getinfo of its own.
+      const int code = failure.code();
+      if (code != FI_EADDRINUSE && code != FI_EADDRNOTAVAIL && code != FI_ENODATA) throw;
     }
   }
 }
