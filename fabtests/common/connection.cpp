@@ -109,15 +109,16 @@ void Pair::connect(const Domain& of_client, const Domain& of_server, const Endpo
 }
 
 void exchange(Endpoint& from, Endpoint& to, size_t size, uint64_t seed) {
-  const size_t prefix = from.domain().prefix();
+  const size_t lead = from.domain().send_prefix();
+  const size_t prefix = to.domain().prefix();
   // One spare byte, since an empty mapping cannot be made.
-  const Buffer source(from.domain(), prefix + size + 1);
+  const Buffer source(from.domain(), lead + size + 1);
   const Buffer target(to.domain(), prefix + size + 1);
-  fill_pattern(source.slice(prefix, size), seed);
+  fill_pattern(source.slice(lead, size), seed);
 
   Operation arrival;
   to.post_receive(arrival, target.slice());
-  from.send(source.slice(0, prefix + size));
+  from.send(source.slice(0, lead + size));
   to.complete(arrival, "a receive");
   require(arrival.length == prefix + size, "a message arrived with the wrong length");
   check_pattern(target.slice(prefix, size), seed, "a message");

@@ -57,14 +57,17 @@ class Domain {
 
   fi_ep_type type() const { return info_->ep_attr->type; }
   bool has_mr_mode(int bit) const { return (info_->domain_attr->mr_mode & bit) != 0; }
-  // Bytes that lead every message buffer and belong to the provider (FI_MSG_PREFIX).
-  size_t prefix() const { return (info_->mode & FI_MSG_PREFIX) != 0 ? info_->ep_attr->msg_prefix_size : 0; }
+  // Bytes that lead every receive buffer, or every send buffer, and belong to the provider (FI_MSG_PREFIX).
+  size_t prefix() const { return prefix_under(info_->rx_attr->mode); }
+  size_t send_prefix() const { return prefix_under(info_->tx_attr->mode); }
 
   fi_addr_t insert(const Address& address) const;
   // As the destructor, but throws if a close fails.
   void close();
 
  private:
+  size_t prefix_under(uint64_t mode) const { return (mode & FI_MSG_PREFIX) != 0 ? info_->ep_attr->msg_prefix_size : 0; }
+
   Info info_;
   Fid<fid_fabric> own_fabric_;
   fid_fabric* fabric_;

@@ -59,4 +59,10 @@ inline Slice payload_of(const Domain& domain, Slice message) {
   return message.part(start, message.size - start);
 }
 
+// Messages are laid out as they are received, but a provider may want its prefix on that side only.
+inline Slice as_sent(const Domain& domain, Slice message) {
+  const size_t start = domain.prefix() - std::min(domain.prefix(), domain.send_prefix());
+  return message.part(start, message.size - start);
+}
+
 }  // namespace fabtests::fork_suite

@@ -85,7 +85,8 @@ class Responder {
       return fi_recv(ep, all.data, all.size, all.desc, FI_ADDR_UNSPEC, &slot.operation);
     }
     if (slot.step == Slot::Step::reply) {
-      return fi_send(ep, all.data, domain_.prefix() + header.reply_size, all.desc, slot.client,
+      const Slice reply = as_sent(domain_, all.part(0, domain_.prefix() + header.reply_size));
+      return fi_send(ep, reply.data, reply.size, reply.desc, slot.client,
                      &slot.operation);
     }
     const auto [address, key] = header.memory;

@@ -54,7 +54,7 @@ void Session::send(Slice out, Header header) {
   if (domain_.type() != FI_EP_MSG) header.reply_to = endpoint().name();
   std::memcpy(header_of(domain_, out).data, &header, sizeof header);
   fill_pattern(payload_of(domain_, out), seed_);
-  endpoint().send(out);
+  endpoint().send(as_sent(domain_, out));
 }
 
 void Session::request() {
