@@ -8,6 +8,7 @@
 #include <ifaddrs.h>
 #include <linux/netlink.h>
 #include <net/if.h>
+#include <netpacket/packet.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -68,9 +69,17 @@ T result_or_errno(int error, T result) {
   return -1;
 }
 
-sockaddr_in interface_address;
+// An IPoIB interface. Its hardware address ends in the port's GID, and is longer than sockaddr_ll declares.
+struct {
+  sockaddr_ll head{.sll_family = AF_PACKET, .sll_ifindex = 1, .sll_halen = 20, .sll_addr = {0, 0, 0, 0, 0xfe, 0x80}};
+  uint8_t tail[12] = {0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 1};
+} hardware_address;
+sockaddr_in ip_address{.sin_family = AF_INET, .sin_addr = {htonl(0xc0000201)}};  // 192.0.2.1
+sockaddr_in netmask{.sin_family = AF_INET, .sin_addr = {htonl(0xffffff00)}};
 char interface_name[] = "ib0";
-ifaddrs only_interface;
+constexpr unsigned up = IFF_UP | IFF_RUNNING;
+ifaddrs ip_entry{nullptr, interface_name, up, reinterpret_cast<sockaddr*>(&ip_address), reinterpret_cast<sockaddr*>(&netmask)};
+ifaddrs link_entry{&ip_entry, interface_name, up, reinterpret_cast<sockaddr*>(&hardware_address)};
 
 }  // namespace
 
@@ -120,14 +129,7 @@ int socket(int family, int type, int protocol) noexcept {
 }
 
 int getifaddrs(ifaddrs** list) noexcept {
-  interface_address.sin_family = AF_INET;
-  inet_pton(AF_INET, "192.0.2.1", &interface_address.sin_addr);
-  static sockaddr_in netmask{AF_INET, 0, {htonl(0xffffff00)}, {}};
-  only_interface.ifa_name = interface_name;
-  only_interface.ifa_flags = IFF_UP | IFF_RUNNING;
-  only_interface.ifa_addr = reinterpret_cast<sockaddr*>(&interface_address);
-  only_interface.ifa_netmask = reinterpret_cast<sockaddr*>(&netmask);
-  *list = &only_interface;
+  *list = &link_entry;
   return 0;
 }
 
