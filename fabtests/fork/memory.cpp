@@ -190,9 +190,7 @@ bool advice_is_needless() {
          std::getenv("IBV_FORK_SAFE") == nullptr && std::getenv("FI_FORKVERBS_FORK_MODE") == nullptr;
 }
 
-void many_regions(const Context& context) {
-  const size_t wanted = context.full ? 40000 : 200;
-  Client parent(context);
+void scatter_regions(Client& parent, size_t wanted, uint64_t access, size_t spare_mappings) {
   const size_t stride = 2 * page_size();
   const Mapping memory(wanted * stride);
   const size_t mappings = mapping_count();
@@ -200,20 +198,29 @@ void many_regions(const Context& context) {
   try {
     while (regions.size() < wanted) {
       char* page = memory.data() + regions.size() * stride;
-      fill_pattern(regions.emplace_back(parent.domain, page, page_size()).slice(), page_of(page));
+      fill_pattern(regions.emplace_back(parent.domain, page, page_size(), access).slice(), page_of(page));
     }
   } catch (const Failure& failure) {
     // A limit may end it, as long as the process is sound once some are closed.
     if (failure.code() != FI_ENOMEM || regions.empty()) throw;
     for (size_t closing = regions.size() / 2; closing > 0; --closing) regions.pop_back();
   }
-  require(!advice_is_needless() || mapping_count() < mappings + regions.size() / 2,
+  require(!advice_is_needless() || mapping_count() < mappings + spare_mappings,
           "registering splits mappings, on a kernel that does not need it");
   in_child([&] {
     for (const Region& region : regions)
       check_pattern(region.slice(), page_of(region.data()), "a registered page");
   });
   parent.session.converse();
+}
+
+void many_regions(const Context& context) {
+  const size_t wanted = context.full ? 40000 : 200;
+  Client parent(context);
+  if (parent.domain.type() != FI_EP_DGRAM) scatter_regions(parent, wanted, any_access, 32);
+  // A registration cache splits the mappings that it watches, and must stay well under the usual limit.
+  constexpr size_t usual_max_map_count = 65530;
+  scatter_regions(parent, wanted, local_access, usual_max_map_count / 4);
 }
 
 // A page that the fork copied, in the kernel or in a handler, is the child's alone from the start.

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "fabtests/fork/session.hpp"
 
-#include <sys/random.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -13,11 +12,9 @@ constexpr size_t small_message = 320;
 static_assert(small_message > sizeof(Header));
 constexpr double lingering_seconds = 0.1;
 
-// Not a counter or a PID: a child inherits the first, and can share the second with its parent.
+// Not a counter, which a child would inherit, nor a PID alone, which it can share with its parent.
 uint64_t unique_seed() {
-  uint64_t seed = 0;
-  check_errno(getrandom(&seed, sizeof seed, 0), "getrandom");
-  return seed;
+  return static_cast<uint64_t>(monotonic_seconds() * 1e9) ^ (static_cast<uint64_t>(gettid()) << 42);
 }
 
 }  // namespace
