@@ -66,7 +66,9 @@ class Domain {
   void close();
 
  private:
-  size_t prefix_under(uint64_t mode) const { return (mode & FI_MSG_PREFIX) != 0 ? info_->ep_attr->msg_prefix_size : 0; }
+  size_t prefix_under(uint64_t mode) const {
+    return (mode & FI_MSG_PREFIX) != 0 ? info_->ep_attr->msg_prefix_size : 0;
+  }
 
   Info info_;
   Fid<fid_fabric> own_fabric_;

@@ -86,8 +86,7 @@ class Responder {
     }
     if (slot.step == Slot::Step::reply) {
       const Slice reply = as_sent(domain_, all.part(0, domain_.prefix() + header.reply_size));
-      return fi_send(ep, reply.data, reply.size, reply.desc, slot.client,
-                     &slot.operation);
+      return fi_send(ep, reply.data, reply.size, reply.desc, slot.client, &slot.operation);
     }
     const auto [address, key] = header.memory;
     if (header.request == Request::read) {

@@ -89,7 +89,8 @@ class Receiver {
 
   void post() {
     const Slice slice = buffer_.slice();
-    check(fi_recv(srx_.get(), slice.data, slice.size, slice.desc, FI_ADDR_UNSPEC, &operations_[posted_++]), "fi_recv");
+    check(fi_recv(srx_.get(), slice.data, slice.size, slice.desc, FI_ADDR_UNSPEC, &operations_[posted_++]),
+          "fi_recv");
   }
 
   void close() {
@@ -117,7 +118,8 @@ void report_fault(int, siginfo_t* info, void*) {
   void* frames[3] = {};
   backtrace(frames, 3);
   Dl_info place{};
-  const bool in_libmlx5 = dladdr(frames[2], &place) != 0 && std::strstr(place.dli_fname, "libmlx5") != nullptr;
+  const bool in_libmlx5 =
+      dladdr(frames[2], &place) != 0 && std::strstr(place.dli_fname, "libmlx5") != nullptr;
   fault_channel->send(Fault{reinterpret_cast<uintptr_t>(info->si_addr), in_libmlx5});
 }
 
@@ -138,7 +140,8 @@ void stock_child_crashes() {
     static_cast<void>(parent.open_srx().release());
   });
   const Outcome outcome = child.wait();
-  if (outcome.kind != Outcome::Kind::signalled || outcome.code != SIGSEGV) fail("the child: " + outcome.describe());
+  if (outcome.kind != Outcome::Kind::signalled || outcome.code != SIGSEGV)
+    fail("the child: " + outcome.describe());
   const auto fault = child.channel().receive<Fault>();
   require(page_of(fault.address) == page_of(srq.doorbell), "the fault is not on the parent's doorbell page");
   require(fault.in_libmlx5, "the faulting instruction is not in libmlx5");
@@ -150,7 +153,8 @@ void stock_child_shares_the_page() {
   Child([&](const Channel&) {
     const Receiver own("verbs");
     require(newest_srq().context == parents.context, "the child has a context of its own");
-    require(page_of(newest_srq().doorbell) == page_of(parents.doorbell), "the child has a doorbell page of its own");
+    require(page_of(newest_srq().doorbell) == page_of(parents.doorbell),
+            "the child has a doorbell page of its own");
   }).join();
 }
 
@@ -160,13 +164,15 @@ void check_own_doorbell(pid_t parent) {
   require(objects()[srq.context].creator == getpid(), "the child's SRQ is on its parent's context");
   for (const Object& object : objects()) {
     if (object.creator != parent || object.destroyer != 0 || object.doorbell == 0) continue;
-    require(page_of(object.doorbell) != page_of(srq.doorbell), "the child's doorbell record is on a page of its parent's");
+    require(page_of(object.doorbell) != page_of(srq.doorbell),
+            "the child's doorbell record is on a page of its parent's");
   }
 }
 
 void check_nothing_crossed() {
   for (const Object& object : objects()) {
-    require(object.destroyer == 0 || object.destroyer == object.creator, "a process destroyed another's object");
+    require(object.destroyer == 0 || object.destroyer == object.creator,
+            "a process destroyed another's object");
   }
 }
 
@@ -182,7 +188,8 @@ void beside_a_parent(const std::function<void(Receiver& inherited, pid_t parent)
   parent.post();
   require(receives_rung(srq) == posted_receives + 1, "the parent's doorbell no longer rings");
   parent.close();
-  require(made_by(pid, Kind::srq).empty() && made_by(pid, Kind::mr).empty(), "the parent could not destroy its objects");
+  require(made_by(pid, Kind::srq).empty() && made_by(pid, Kind::mr).empty(),
+          "the parent could not destroy its objects");
 }
 
 void new_srq_on_new_domain() {
@@ -197,7 +204,8 @@ void new_srq_on_new_domain() {
 void new_srq_on_inherited_domain() {
   beside_a_parent([](Receiver& inherited, pid_t parent) {
     const Fid<fid_ep> srx = inherited.open_srx();
-    require(made_by(getpid(), Kind::srq).size() == 2, "the child should have one revived SRQ and one new one");
+    require(made_by(getpid(), Kind::srq).size() == 2,
+            "the child should have one revived SRQ and one new one");
     check_own_doorbell(parent);
   });
 }
@@ -206,7 +214,8 @@ void revived_srq() {
   beside_a_parent([](Receiver& inherited, pid_t parent) {
     inherited.post();
     check_own_doorbell(parent);
-    require(receives_rung(newest_srq()) == posted_receives + 1, "the inherited receives were not posted again");
+    require(receives_rung(newest_srq()) == posted_receives + 1,
+            "the inherited receives were not posted again");
     inherited.close();
   });
 }
@@ -254,7 +263,8 @@ void queues_stay_in_place() {
     require(!queues.empty(), "a kind of queue was never created");
     for (const Object& queue : queues) {
       for (const uintptr_t address : {queue.buffer, queue.doorbell}) {
-        require(has_vm_flag(address, "dc") || has_vm_flag(address, "wf"), "a queue or doorbell page is copied on write");
+        require(has_vm_flag(address, "dc") || has_vm_flag(address, "wf"),
+                "a queue or doorbell page is copied on write");
       }
     }
   }
@@ -268,7 +278,8 @@ struct Test {
 
 constexpr Test tests[] = {
     {"stock verbs: the child crashes in libmlx5, on its parent's doorbell page", true, stock_child_crashes},
-    {"stock verbs: the child takes a record on its parent's doorbell page", false, stock_child_shares_the_page},
+    {"stock verbs: the child takes a record on its parent's doorbell page", false,
+     stock_child_shares_the_page},
     {"a new SRQ on a new domain", true, new_srq_on_new_domain},
     {"a new SRQ on a new domain", false, new_srq_on_new_domain},
     {"a new SRQ on the inherited domain", true, new_srq_on_inherited_domain},
@@ -295,7 +306,8 @@ int main() {
       simulated_kernel::boot();
       test.run();
     });
-    std::printf("%s%s: %s\n", test.title, test.fork_safe ? " (RDMAV_FORK_SAFE=1)" : "", outcome.describe().c_str());
+    std::printf("%s%s: %s\n", test.title, test.fork_safe ? " (RDMAV_FORK_SAFE=1)" : "",
+                outcome.describe().c_str());
     passed += outcome.ok() ? 1 : 0;
   }
   std::printf("%zu passed, %zu failed, 0 skipped\n", passed, std::size(tests) - passed);

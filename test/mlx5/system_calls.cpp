@@ -71,14 +71,16 @@ T result_or_errno(int error, T result) {
 
 // An IPoIB interface. Its hardware address ends in the port's GID, and is longer than sockaddr_ll declares.
 struct {
-  sockaddr_ll head{.sll_family = AF_PACKET, .sll_ifindex = 1, .sll_halen = 20, .sll_addr = {0, 0, 0, 0, 0xfe, 0x80}};
+  sockaddr_ll head{
+      .sll_family = AF_PACKET, .sll_ifindex = 1, .sll_halen = 20, .sll_addr = {0, 0, 0, 0, 0xfe, 0x80}};
   uint8_t tail[12] = {0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 1};
 } hardware_address;
 sockaddr_in ip_address{.sin_family = AF_INET, .sin_addr = {htonl(0xc0000201)}};  // 192.0.2.1
 sockaddr_in netmask{.sin_family = AF_INET, .sin_addr = {htonl(0xffffff00)}};
 char interface_name[] = "ib0";
 constexpr unsigned up = IFF_UP | IFF_RUNNING;
-ifaddrs ip_entry{nullptr, interface_name, up, reinterpret_cast<sockaddr*>(&ip_address), reinterpret_cast<sockaddr*>(&netmask)};
+ifaddrs ip_entry{nullptr, interface_name, up, reinterpret_cast<sockaddr*>(&ip_address),
+                 reinterpret_cast<sockaddr*>(&netmask)};
 ifaddrs link_entry{&ip_entry, interface_name, up, reinterpret_cast<sockaddr*>(&hardware_address)};
 
 }  // namespace

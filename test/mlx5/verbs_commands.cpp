@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// The verbs ioctl. A real kernel refuses the older write() interface to a forked child, so that one would hide
-// what a child's calls do.
+// The verbs ioctl. A real kernel refuses the older write() interface to a forked child, so that one would
+// hide what a child's calls do.
 #include <endian.h>
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
@@ -25,7 +25,8 @@ constexpr uint32_t plenty = 1U << 17;
 // The attributes of one ioctl.
 class Call {
  public:
-  Call(uint32_t context, ib_uverbs_ioctl_hdr& header) : context_(context), attributes_(header.attrs, header.num_attrs) {}
+  Call(uint32_t context, ib_uverbs_ioctl_hdr& header)
+      : context_(context), attributes_(header.attrs, header.num_attrs) {}
 
   uint32_t context() const { return context_; }
 
@@ -93,7 +94,8 @@ int get_context(const Call& call) {
   driver.cqe_version = 1;
   driver.log_uar_size = 12;
   driver.num_uars_per_page = 1;
-  return call.reply(ib_uverbs_get_context_resp{.async_fd = static_cast<uint32_t>(events), .num_comp_vectors = 1}, driver);
+  return call.reply(
+      ib_uverbs_get_context_resp{.async_fd = static_cast<uint32_t>(events), .num_comp_vectors = 1}, driver);
 }
 
 int query_device(const Call& call) {
@@ -133,7 +135,8 @@ int alloc_pd(const Call& call) {
 
 int reg_mr(const Call& call) {
   uint32_t handle = 0;
-  if (const int error = create(Kind::mr, call.context(), handle, call.input<ib_uverbs_reg_mr>().start)) return error;
+  if (const int error = create(Kind::mr, call.context(), handle, call.input<ib_uverbs_reg_mr>().start))
+    return error;
   return call.output(ib_uverbs_reg_mr_resp{.mr_handle = handle, .lkey = handle, .rkey = handle});
 }
 
@@ -145,24 +148,26 @@ int create_comp_channel(const Call& call) {
 int create_cq(const Call& call) {
   uint32_t handle = 0;
   if (const int error = call.create_queue<mlx5_ib_create_cq>(Kind::cq, handle)) return error;
-  return call.reply(ib_uverbs_create_cq_resp{.cq_handle = handle, .cqe = call.input<ib_uverbs_create_cq>().cqe},
-                    mlx5_ib_create_cq_resp{.cqn = handle});
+  return call.reply(
+      ib_uverbs_create_cq_resp{.cq_handle = handle, .cqe = call.input<ib_uverbs_create_cq>().cqe},
+      mlx5_ib_create_cq_resp{.cqn = handle});
 }
 
 int create_srq(const Call& call) {
   uint32_t handle = 0;
   if (const int error = call.create_queue<mlx5_ib_create_srq>(Kind::srq, handle)) return error;
   const auto asked = call.input<ib_uverbs_create_srq>();
-  return call.reply(ib_uverbs_create_srq_resp{.srq_handle = handle, .max_wr = asked.max_wr, .max_sge = asked.max_sge},
-                    mlx5_ib_create_srq_resp{.srqn = handle});
+  return call.reply(
+      ib_uverbs_create_srq_resp{.srq_handle = handle, .max_wr = asked.max_wr, .max_sge = asked.max_sge},
+      mlx5_ib_create_srq_resp{.srqn = handle});
 }
 
 int create_qp(const Call& call) {
   uint32_t handle = 0;
   if (const int error = call.create_queue<mlx5_ib_create_qp>(Kind::qp, handle)) return error;
   const auto asked = call.input<ib_uverbs_create_qp>();
-  return call.reply(ib_uverbs_create_qp_resp{handle, handle, asked.max_send_wr, asked.max_recv_wr, asked.max_send_sge,
-                                             asked.max_recv_sge, asked.max_inline_data},
+  return call.reply(ib_uverbs_create_qp_resp{handle, handle, asked.max_send_wr, asked.max_recv_wr,
+                                             asked.max_send_sge, asked.max_recv_sge, asked.max_inline_data},
                     mlx5_ib_create_qp_resp{});
 }
 
@@ -207,7 +212,9 @@ int alloc_uar(const Call& call) {
 int verbs_ioctl(uint32_t context, void* request) {
   auto& header = *static_cast<ib_uverbs_ioctl_hdr*>(request);
   const Call call(context, header);
-  const auto is = [&](int object, int method) { return header.object_id == object && header.method_id == method; };
+  const auto is = [&](int object, int method) {
+    return header.object_id == object && header.method_id == method;
+  };
   if (is(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE)) return invoke_write(call);
   if (is(MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC)) return alloc_uar(call);
   if (is(MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY)) {
