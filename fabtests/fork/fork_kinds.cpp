@@ -2,6 +2,7 @@
 // Every way of making a process. The parent has a receive posted throughout, and carries on afterwards.
 #include <fcntl.h>
 #include <grp.h>
+#include <rdma/fi_cm.h>
 #include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
@@ -149,31 +150,74 @@ void by_clone(const Context& context, Client& parent) {
                    [] { return static_cast<pid_t>(syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0)); });
 }
 
-void daemonizing(const Context& context) {
+// Returns in the daemon, once the process that called it has gone.
+using Detach = std::function<void()>;
+
+void run_daemon(const std::function<void(const Detach&)>& body) {
   check_errno(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl");
   struct Report {
     char failure[256];
   };
   Child launcher([&](const Channel& channel) {
-    Client opened(context);
-    opened.session.arm();
-    check_errno(daemon(1, 1), "daemon");
-    // It has left the process group, where the runner would find it.
-    alarm(static_cast<unsigned>(3 * patience()));
-    channel.await();
     Report report{};
     try {
-      talk_as_child(context, opened.session);
+      body([&] {
+        check_errno(daemon(1, 1), "daemon");
+        // It has left the process group, where the runner would find it.
+        alarm(static_cast<unsigned>(3 * patience()));
+        channel.await();
+      });
     } catch (const std::exception& error) {
       std::snprintf(report.failure, sizeof report.failure, "daemon: %s", error.what());
     }
     channel.send(report);
   });
   launcher.join("launcher");
-  launcher.channel().notify();
+  if (!launcher.channel().readable()) launcher.channel().notify();
   const auto report = launcher.channel().receive<Report>(child_deadline());
   wait(nullptr);
   require(report.failure[0] == '\0', report.failure);
+}
+
+void daemonizing(const Context& context) {
+  run_daemon([&](const Detach& detach) {
+    Client opened(context);
+    opened.session.arm();
+    detach();
+    talk_as_child(context, opened.session);
+  });
+}
+
+// The kernel may free a dead process's port a moment after it is reaped.
+void retry_while_in_use(const char* what, const std::function<int()>& call) {
+  int result = 0;
+  for (Deadline deadline; (result = call()) == -FI_EADDRINUSE;) deadline.pause(what);
+  check(result, what);
+}
+
+void daemon_listens_again(const Context& context) {
+  run_daemon([&](const Detach& detach) {
+    const Domain domain(context.options);
+    const Listener listener(domain);
+    detach();
+    retry_while_in_use("fi_listen", [&] { return fi_listen(listener.get()); });
+    const Address address = listener.name();
+    Child client([&](const Channel&) { connect_to(domain, address); });
+    const Endpoint accepted = listener.accept();
+    client.join("client");
+  });
+}
+
+void daemon_takes_old_address(const Context& context) {
+  run_daemon([&](const Detach& detach) {
+    Client opened(context);
+    Endpoint& endpoint = opened.session.endpoint();
+    Address address = endpoint.name();
+    detach();
+    retry_while_in_use("fi_setname", [&] { return fi_setname(&endpoint.get()->fid, address.bytes, address.size); });
+    require(endpoint.name() == address, "the endpoint did not get its old address");
+    opened.session.converse();
+  });
 }
 
 // The child is PID 1 of a new namespace. The caller's later children and threads are ordinary again.
@@ -239,6 +283,9 @@ constexpr Case cases[] = {
     {"kind/grandchildren", on_any, around<grandchildren>,
      "grandchildren, before and after the child's first call"},
     {"kind/daemon", on_any, daemonizing, "daemon() after the device is open; the original process is gone"},
+    {"kind/daemon-listens", on_msg | inherits, daemon_listens_again, "a daemon listens again on its inherited listener"},
+    {"kind/daemon-keeps-address", on_rdm | inherits, daemon_takes_old_address,
+     "a daemon gives its inherited endpoint the old address, and a peer that knew it carries on"},
     {"kind/reused-descriptors", on_any, around<reusing_descriptors>,
      "the child closes every descriptor and reuses the numbers, which are left alone"},
     {"kind/dropped-privileges", on_any, around<dropping_privileges>,

@@ -184,6 +184,8 @@ void kill_and_count(Child& victim, const std::string& start) {
 void count_after_killed_child(const Context& context) {
   first_count(context);
   Holdings parent(context);
+  // A fork may empty the parent's registration cache, so count after one.
+  in_child([] {});
   const std::string start = rdma_resources();
   Child child([&](const Channel& channel) {
     const Holdings own(context);
