@@ -144,14 +144,17 @@ void in_flight(const Context& context) {
   exchange(pair.client(), pair.server(), small_size, 1);
   fill_pattern(source.slice(), 2);
   Operation send;
+  Operation receive;
+  // An RDM send waits for its receive. A MSG send must find one, and is in flight until its CQ is read.
+  const bool connected = domain.type() == FI_EP_MSG;
+  if (connected) pair.server().post_receive(receive, target.slice());
   pair.client().post_send(send, source.slice());
-  linger(pair.client(), pair.server());
+  if (!connected) linger(pair.client(), pair.server());
   if (send.done) throw Skip("the provider completes a large send that nobody receives");
 
   in_child(
       [&] { require(pair.client().await(send) == FI_ECANCELED, "the send did not end in FI_ECANCELED"); });
-  Operation receive;
-  pair.server().post_receive(receive, target.slice());
+  if (!connected) pair.server().post_receive(receive, target.slice());
   pair.server().complete(receive, "the parent's receive");
   pair.client().complete(send, "the parent's send");
   check_pattern(target.slice(), 2, "the message that was in flight");

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "fabtests/fork/server.hpp"
 
+#include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 
 #include <cstdio>
@@ -17,7 +18,8 @@
 namespace fabtests::fork_suite {
 namespace {
 
-constexpr size_t slots_per_connection = 1;
+// A request must always find a receive. Over loopback, Soft-RoCE in Linux 5.10 can lock up when one does not.
+constexpr size_t slots_per_connection = 3;
 constexpr size_t slots_without_connections = 16;
 constexpr unsigned idle_turns_before_sleeping = 4;
 constexpr int sleep_ms = 2;
@@ -35,7 +37,7 @@ struct Slot {
   fi_addr_t client = FI_ADDR_UNSPEC;
 };
 
-// Serves one endpoint. It never waits, so a client that dies holds up no other.
+// Serves one endpoint, and accepts its connection if it has one. It never waits, so a client that dies holds up no other.
 class Responder {
  public:
   Responder(Endpoint endpoint, size_t slots, RemoteSlice window)
@@ -45,7 +47,11 @@ class Responder {
         slots_(slots),
         window_(window),
         endpoint_(std::move(endpoint)) {
-    for (size_t i = 0; i < slots; ++i) slots_[i].buffer = buffer_.slice(i * stride_, stride_);
+    for (size_t i = 0; i < slots; ++i) {
+      slots_[i].buffer = buffer_.slice(i * stride_, stride_);
+      advance(slots_[i]);
+    }
+    if (domain_.type() == FI_EP_MSG) check(fi_accept(endpoint_.get(), nullptr, 0), "fi_accept");
   }
 
   Address name() const { return endpoint_.name(); }
@@ -165,7 +171,6 @@ class Server {
       listener_.emplace(domain_);
     } else {
       responders_.emplace_back(Endpoint(domain_), slots_without_connections, window_.remote());
-      responders_.front().turn();
     }
   }
 
@@ -194,7 +199,7 @@ class Server {
     try {
       const Info request = listener.poll_request();
       if (!request) return false;
-      responders_.emplace_back(start_accept(domain_, *request), slots_per_connection, window_.remote());
+      responders_.emplace_back(Endpoint(domain_, {}, request.get()), slots_per_connection, window_.remote());
     } catch (const Failure& failure) {
       // A client may die while it connects. One that lives reports its own failure.
       std::fprintf(stderr, "server: a connection was not accepted: %s\n", failure.what());
