@@ -214,7 +214,8 @@ void daemon_takes_old_address(const Context& context) {
     Endpoint& endpoint = opened.session.endpoint();
     Address address = endpoint.name();
     detach();
-    retry_while_in_use("fi_setname", [&] { return fi_setname(&endpoint.get()->fid, address.bytes, address.size); });
+    retry_while_in_use("fi_setname",
+                       [&] { return fi_setname(&endpoint.get()->fid, address.bytes, address.size); });
     require(endpoint.name() == address, "the endpoint did not get its old address");
     opened.session.converse();
   });
@@ -283,7 +284,8 @@ constexpr Case cases[] = {
     {"kind/grandchildren", on_any, around<grandchildren>,
      "grandchildren, before and after the child's first call"},
     {"kind/daemon", on_any, daemonizing, "daemon() after the device is open; the original process is gone"},
-    {"kind/daemon-listens", on_msg | inherits, daemon_listens_again, "a daemon listens again on its inherited listener"},
+    {"kind/daemon-listens", on_msg | inherits, daemon_listens_again,
+     "a daemon listens again on its inherited listener"},
     {"kind/daemon-keeps-address", on_rdm | inherits, daemon_takes_old_address,
      "a daemon gives its inherited endpoint the old address, and a peer that knew it carries on"},
     {"kind/reused-descriptors", on_any, around<reusing_descriptors>,

@@ -37,7 +37,8 @@ struct Slot {
   fi_addr_t client = FI_ADDR_UNSPEC;
 };
 
-// Serves one endpoint, and accepts its connection if it has one. It never waits, so a client that dies holds up no other.
+// Serves one endpoint, and accepts its connection if it has one. It never waits, so a client that dies holds
+// up no other.
 class Responder {
  public:
   Responder(Endpoint endpoint, size_t slots, RemoteSlice window)
