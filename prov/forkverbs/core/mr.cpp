@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/mr.hpp"
 
-#include "core/member_entry.hpp"
+#include "core/op_table.hpp"
 
 namespace forkverbs::core {
 namespace {
@@ -28,10 +28,17 @@ int ibv_access_for(const Domain& domain, uint64_t access) noexcept {
   return result;
 }
 
+// Regions serve the whole domain, so binding one to an endpoint has nothing left to do. Remote accesses are
+// counted at the endpoint alone.
+int bind(Mr& /*region*/, fid* handle, uint64_t /*flags*/) noexcept {
+  if (handle != nullptr && handle->fclass == FI_CLASS_EP) return 0;
+  return handle != nullptr && handle->fclass == FI_CLASS_CNTR ? -FI_ENOSYS : -FI_EINVAL;
+}
+
 constinit fi_ops fid_operations = [] {
   auto table = unsupported<fi_ops>();
   table.close = Entry<Mr>::plain<&Mr::close>;
-  table.bind = MemberEntry<Mr>::control<&Mr::bind>;
+  table.bind = Entry<Mr>::plain<bind>;
   return table;
 }();
 
@@ -105,20 +112,9 @@ void Mr::abandon() noexcept {
   if (domain_.regions().key_kind() == KeyKind::hardware) key = FI_KEY_NOTAVAIL;
 }
 
-Status Mr::bind(struct fid* handle, uint64_t flags) noexcept {
-  // Regions serve the whole domain, so binding one to an endpoint has nothing left to do.
-  if (handle != nullptr && handle->fclass == FI_CLASS_EP) return {};
-  auto* counter = object_if<Counter>(handle);
-  if (counter == nullptr || &counter->domain() != &domain_ || write_counter_) return fail(FI_EINVAL);
-  if (domain_.endpoint_type() != FI_EP_RDM) return fail(FI_ENOSYS);
-  if (flags != FI_REMOTE_WRITE) return fail(FI_EBADFLAGS);
-  write_counter_ = Use{*counter};
-  return {};
-}
-
 int Mr::close() noexcept {
   std::optional<process::ControlSection> section;
-  if (!domain_.is_current() || write_counter_) {
+  if (!domain_.is_current()) {
     section.emplace();
     domain_.abandon_inherited();
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/iov.hpp"
-#include "core/counter.hpp"
 #include "core/domain.hpp"
 #include "memory/registration.hpp"
 
@@ -36,11 +35,7 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
     return offset <= length_ && length <= length_ - offset;
   }
 
-  // Counts remote writes, if the application bound a counter.
-  Counter* write_counter() const noexcept { return write_counter_.get(); }
-
   void abandon() noexcept;
-  Status bind(struct fid* handle, uint64_t flags) noexcept;
   int close() noexcept;
 
  private:
@@ -59,7 +54,6 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
   int ibv_access_;
   memory::Lease lease_;
   std::optional<memory::Registration> registration_;
-  Use<Counter> write_counter_;
 };
 
 }  // namespace forkverbs::core

@@ -103,13 +103,13 @@ Status BouncePool::grow() noexcept {
   return {};
 }
 
-bool BouncePool::try_to_grow(size_t links) noexcept {
+bool BouncePool::try_to_grow(size_t links, bool past_limit) noexcept {
   constexpr size_t per_link = 16;
   constexpr size_t at_least = 128;
   constexpr size_t at_most = 2048;
   constexpr Milliseconds pause_after_failure = 100;
-  if (buffer_count_ >= std::clamp(links * per_link, at_least, at_most) || coarse_now() < next_try_)
-    return false;
+  const bool is_at_limit = buffer_count_ >= std::clamp(links * per_link, at_least, at_most);
+  if ((is_at_limit && !past_limit) || coarse_now() < next_try_) return false;
   if (grow()) return true;
   next_try_ = coarse_now() + pause_after_failure;
   return false;

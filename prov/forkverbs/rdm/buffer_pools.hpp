@@ -90,9 +90,10 @@ class BouncePool {
   // The first block is pinned at once, so that copying works when nothing more can be.
   Status create() noexcept;
 
-  // Null if all are in use. `links` sets how far the pool may grow.
-  Buffer* take(size_t links) noexcept {
-    if (free_ == nullptr && !try_to_grow(links)) [[unlikely]]
+  // Null if all are in use. `links` sets how far the pool may grow, except for a link's first buffer:
+  // peers that take nothing for a while must not stop the sends to others.
+  Buffer* take(size_t links, bool is_first) noexcept {
+    if (free_ == nullptr && !try_to_grow(links, is_first)) [[unlikely]]
       return nullptr;
     return std::exchange(free_, free_->next);
   }
@@ -108,7 +109,7 @@ class BouncePool {
   };
 
   Status grow() noexcept;
-  [[gnu::cold]] bool try_to_grow(size_t links) noexcept;
+  [[gnu::cold]] bool try_to_grow(size_t links, bool past_limit) noexcept;
 
   Buffer* free_ = nullptr;
   size_t buffer_count_ = 0;

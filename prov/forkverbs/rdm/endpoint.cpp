@@ -49,6 +49,7 @@ void Endpoint::for_each_pollable(Visit visit) {
 
 Status Endpoint::build() {
   engine_.reset();
+  inbox_.let_go_of_regions(domain().regions());
   auto engine = std::make_unique<Engine>(domain(), reporter_, inbox_);
   FV_TRY(engine->open(address_));
   engine_ = std::move(engine);

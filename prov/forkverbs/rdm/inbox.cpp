@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/inbox.hpp"
 
+#include "core/mr.hpp"
+#include "memory/address_space.hpp"
 #include "rdm/operation.hpp"
 
 namespace forkverbs::rdm {
@@ -76,6 +78,25 @@ bool Inbox::cancel(void* context) noexcept {
   }
   if (found != nullptr) fail_posted(*found, FI_ECANCELED);
   return found != nullptr;
+}
+
+void Inbox::let_go_of_regions(core::MrTable& regions) noexcept {
+  const auto is_usable = [&](void* descriptor, const iovec& part) {
+    if (descriptor == nullptr || part.iov_len == 0) return true;
+    const auto bytes = memory::Range::of(part.iov_base, part.iov_len);
+    return regions.contains(core::Mr::of(descriptor)) && bytes &&
+           memory::is_fully_mapped(bytes->rounded_out(memory::base_page_size()));
+  };
+  for (PostedQueue* posted : {&tagged_, &untagged_}) {
+    posted->for_each([&](PostedQueue::Entry& entry) {
+      auto& receive = static_cast<Receive&>(entry);
+      for (size_t i = 0; i < receive.part_count; ++i) {
+        if (!is_usable(std::exchange(receive.descriptors[i], nullptr), receive.parts[i])) {
+          return fail_posted(receive, FI_ECANCELED);
+        }
+      }
+    });
+  }
 }
 
 void Inbox::fail_all(int error) noexcept {

@@ -123,6 +123,10 @@ class Inbox {
   void fail_posted(Receive& posted, int error) noexcept;
   void fail_all(int error) noexcept;
 
+  // In a child: cancels the receives whose regions it has closed or unmapped. The rest forget theirs, which
+  // it may yet close, and so pin nothing before a message needs that.
+  void let_go_of_regions(core::MrTable& regions) noexcept;
+
   size_t& min_multi_receive() noexcept { return min_multi_receive_; }
 
  private:

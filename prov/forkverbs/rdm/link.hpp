@@ -69,6 +69,7 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   // Replies, and the reads of announced messages. They go ahead of requests and need no credit.
   List<Operation, InQueue> replies;
   size_t unsent_replies = 0;
+  size_t bounce_buffers = 0;
   List<Operation, OnLink> operations;
   IdTable<Operation> awaiting;
   // The eager message whose next segment comes next.

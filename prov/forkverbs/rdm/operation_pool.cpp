@@ -66,6 +66,7 @@ void OperationPool::retire(Link& link, int error, int provider_error) noexcept {
     if (buffer->length != 0 && error == 0)
       scatter(operation->iov(), buffer->offset, buffer->data, buffer->length);
     engine_.bounce_pool.release(*buffer);
+    --link.bounce_buffers;
   }
   if (operation == nullptr) return;
   --operation->posted;

@@ -31,9 +31,9 @@ class Reporter {
       if (counter) visit(*counter);
     }
   }
-  // Whether a message's only report is an entry in this CQ.
+  // Whether a transfer's only report is an entry in this CQ.
   bool reports_only_to(const core::Cq& cq) const noexcept {
-    return tx_cq_ == &cq && rx_cq_ == &cq && !counter(send) && !counter(receive);
+    return tx_cq_ == &cq && rx_cq_ == &cq && counted_kinds_ == 0 && !counter(receive);
   }
   bool counts_remote_access() const noexcept { return counter(remote_read) || counter(remote_write); }
 

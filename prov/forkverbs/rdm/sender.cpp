@@ -241,8 +241,9 @@ void Sender::complete_with_error(Link& link, const ibv_wc& completion) noexcept 
 }
 
 BouncePool::Buffer* Sender::take_buffer(Link& link) noexcept {
-  BouncePool::Buffer* buffer = engine_.bounce_pool.take(engine_.links.size());
+  BouncePool::Buffer* buffer = engine_.bounce_pool.take(engine_.links.size(), link.bounce_buffers == 0);
   if (buffer != nullptr) {
+    ++link.bounce_buffers;
     buffer->length = 0;
   } else if (!link.Hook<Starved>::is_linked()) {
     starved_.push_back(link);

@@ -52,10 +52,6 @@ core::Mr* find_region(core::MrTable& regions, uint64_t key) noexcept {
   return region != nullptr && region->is_remote() && region->make_current() ? region : nullptr;
 }
 
-void count_write(const core::Mr* region) noexcept {
-  if (region != nullptr && region->write_counter() != nullptr) region->write_counter()->count(true);
-}
-
 bool is_valid(const wire::AtomicCode& code, const wire::Body& body) noexcept {
   const auto kind = static_cast<AtomicKind>(code.form);
   if (kind > AtomicKind::compare || !is_valid_atomic(kind, code.op, code.datatype)) return false;
@@ -81,9 +77,8 @@ Outcome hear_atomic(Engine& engine, Link& link, uint8_t flags, const wire::Body&
   core::MrTable& regions = engine.domain.regions();
   const std::lock_guard guard{regions.lock()};
   const uint64_t rights = (fetches ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0);
-  const core::Mr* region = nullptr;
   for (const wire::Range& range : body.ranges) {
-    region = find_region(regions, range.key);
+    const core::Mr* region = find_region(regions, range.key);
     if (region == nullptr || !region->allows(rights) || !region->covers(range.address, range.length)) {
       return service.answer(Verdict::denied);
     }
@@ -98,7 +93,6 @@ Outcome hear_atomic(Engine& engine, Link& link, uint8_t flags, const wire::Body&
                  compares ? operand + length : nullptr, fetches ? results.data() + offset : nullptr);
     offset += range.length;
   }
-  if (writes) count_write(region);
   service.report(FI_ATOMIC | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE), body.details);
   return service.answer(Verdict::success, {results.data(), fetches ? length : 0});
 }
@@ -107,11 +101,6 @@ Outcome hear_notice(Engine& engine, Link& link, const wire::Header& header, cons
   Service service{engine, link, body.details.id, 0, (header.flags & wire::data_flag) != 0};
   if (!service) return Outcome::later;
   const bool wrote = header.type == wire::Type::written;
-  if (wrote && engine.wants_rma_notices) {
-    core::MrTable& regions = engine.domain.regions();
-    const std::lock_guard guard{regions.lock()};
-    count_write(regions.find(body.details.subject));
-  }
   service.report(FI_RMA | (wrote ? FI_REMOTE_WRITE : FI_REMOTE_READ), body.details);
   return service.answer(Verdict::success);
 }
