@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 6.1
-# full-runs-on: 5.10 6.12
+# full-runs-on: 6.12
 # A short run of what scripts/soak runs.
 . "$(dirname "$0")/lib/case.sh"
 

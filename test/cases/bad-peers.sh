@@ -1,0 +1,8 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# full-runs-on: 6.1 6.12
+# A peer on bare verbs that sends wrong lengths, slots, credits and keys.
+. "$(dirname "$0")/lib/case.sh"
+
+FI_FORKVERBS_UNEXPECTED_LIMIT=262144 "$FORKVERBS_BUILD/test/faults/fault_tests" -j 3 \
+  'bad/length/*' 'bad/number/*' bad/keys bad/foreign-msg-caller
