@@ -103,6 +103,25 @@ TEST(Discovery, NumericHostForbidsALookup) {
   EXPECT_FALSE(ask({.provider = "forkverbs"}, "localhost", nullptr, FI_SOURCE | FI_NUMERICHOST));
 }
 
+TEST(Discovery, TheLargestInjectSizeGrantedIsOneThatTheDeviceTakes) {
+  const Options options{.provider = "forkverbs", .type = FI_EP_MSG};
+  Info largest = get_info(options);
+  const Info hints = make_hints(options);
+  size_t& size = hints->tx_attr->inject_size;
+  for (size = largest->tx_attr->inject_size + 16;; size += 16) {
+    fi_info* found = nullptr;
+    if (fi_getinfo(fi_version(), nullptr, nullptr, 0, hints.get(), &found) != 0) break;
+    largest.reset(found);
+    ASSERT_EQ(found->tx_attr->inject_size, size);
+  }
+  const Options stock{.provider = "verbs", .type = FI_EP_MSG};
+  const Info stock_hints = make_hints(stock);
+  stock_hints->tx_attr->inject_size = size;
+  EXPECT_THROW(get_info(stock, *stock_hints), Failure) << "the stock provider grants " << size;
+  const Domain domain{std::move(largest)};
+  EXPECT_NO_THROW(Pair{domain});
+}
+
 TEST(Discovery, LeavesNothingOpen) {
   ASSERT_TRUE(ask({.provider = "forkverbs"}));
   const ptrdiff_t before = open_files();
@@ -134,6 +153,12 @@ TEST(Discovery, ThreadsMayAskAtOnce) {
   ask_often();
   other.join();
   EXPECT_EQ(agreed, 10);
+}
+
+TEST(Discovery, TheLayeringCarriesData) {
+  const Domain domain{Options{.provider = "forkverbs;ofi_rxm"}};
+  Pair pair{domain};
+  exchange(pair.client(), pair.server(), 200'000, 1);
 }
 
 // All the domains are open at once.

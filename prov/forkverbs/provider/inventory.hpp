@@ -19,7 +19,7 @@ struct LocalAddress {
   unsigned prefix_length = 0;
 };
 
-// The most bytes that a send can carry inline.
+// The bytes that a send can carry inline: the most, or else as many as anyone has asked for.
 struct InlineLimits {
   size_t connected = 0;
   size_t datagram = 0;

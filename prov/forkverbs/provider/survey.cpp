@@ -4,6 +4,7 @@
 #include <endian.h>
 
 #include <algorithm>
+#include <bit>
 #include <cinttypes>
 #include <climits>
 #include <cstdio>
@@ -21,17 +22,20 @@ namespace forkverbs::provider {
 namespace {
 
 constexpr Milliseconds survey_lifetime = 1000;
+constexpr size_t largest_inline = 4096;
 
 struct Memory {
   std::shared_ptr<const Inventory> inventory;
   Milliseconds taken_at = 0;
-  // Probing is the slow part, and its result never changes. Keyed by name and GUID.
+  uint32_t inline_wanted = 0;
+  // Probing is the slow part, and for one `inline_wanted` its result never changes. Keyed by name and GUID.
   std::map<std::pair<std::string, uint64_t>, InlineLimits> inline_limits;
 };
 constinit process::PerProcess<Memory> remembered;
 
-// No query gives this limit: a device only accepts or refuses a queue pair.
-size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_type type) noexcept {
+// No query gives this limit: a device only accepts or refuses a queue pair. Some drivers write each
+// refusal to the kernel log, so the search starts only if `wanted` is too much.
+size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_type type, uint32_t wanted) noexcept {
   const auto accepts = [&](uint32_t size) {
     const auto parts = [&](size_t setting) {
       return static_cast<uint32_t>(std::min(setting, static_cast<size_t>(device.limits().max_sge)));
@@ -42,22 +46,23 @@ size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_
     const verbs::Qp qp{ibv_create_qp(pd, &attributes)};
     return qp && attributes.cap.max_inline_data >= size;
   };
+  if (accepts(wanted)) return wanted;
   uint32_t accepted = 0;
-  for (uint32_t step = 1024; step >= 4; step /= 2) {
-    if (accepts(accepted + step)) accepted += step;
+  for (uint32_t step = std::bit_floor(wanted); step > 0; step /= 2) {
+    if (accepted + step < wanted && accepts(accepted + step)) accepted += step;
   }
   return accepted;
 }
 
-Result<InlineLimits> probe_inline(const verbs::Device& device) noexcept {
+Result<InlineLimits> probe_inline(const verbs::Device& device, uint32_t wanted) noexcept {
   verbs::Pd pd;
   verbs::Cq cq;
   FV_TRY_ASSIGN(
       pd, verbs::Pd::make("allocate a protection domain", [&] { return ibv_alloc_pd(device.context()); }));
   FV_TRY_ASSIGN(cq, verbs::Cq::make("create a completion queue",
                                     [&] { return ibv_create_cq(device.context(), 1, nullptr, nullptr, 0); }));
-  return InlineLimits{probe_inline(device, pd.get(), cq.get(), IBV_QPT_RC),
-                      device.is_iwarp() ? 0 : probe_inline(device, pd.get(), cq.get(), IBV_QPT_UD)};
+  return InlineLimits{probe_inline(device, pd.get(), cq.get(), IBV_QPT_RC, wanted),
+                      device.is_iwarp() ? 0 : probe_inline(device, pd.get(), cq.get(), IBV_QPT_UD, wanted)};
 }
 
 std::optional<fi_pci_attr> find_pci_address(const ibv_device& device) {
@@ -214,7 +219,7 @@ class Surveyor {
   // A device that cannot be probed is still listed, so that opening it reports the real obstacle.
   InlineLimits inline_limits(const verbs::Device& device) {
     InlineLimits& known = memory_.inline_limits[{device.name(), device.limits().node_guid}];
-    if (known.connected == 0) known = probe_inline(device).value_or(InlineLimits{});
+    if (known.connected == 0) known = probe_inline(device, memory_.inline_wanted).value_or(InlineLimits{});
     return known;
   }
 
@@ -226,9 +231,13 @@ class Surveyor {
 
 }  // namespace
 
-std::shared_ptr<const Inventory> survey(bool afresh) {
+std::shared_ptr<const Inventory> survey(bool afresh, size_t inject_size) {
   const process::ControlSection section;
   Memory& memory = remembered.get();
+  const size_t wanted = std::min(std::max(settings.inline_size, inject_size), largest_inline);
+  if (wanted > memory.inline_wanted) {
+    memory = {.inline_wanted = static_cast<uint32_t>(wanted)};
+  }
   if (afresh || !memory.inventory || coarse_now() - memory.taken_at >= survey_lifetime)
     Surveyor{memory}.run();
   return memory.inventory;

@@ -8,7 +8,8 @@
 namespace forkverbs::provider {
 
 // The machine's active ports, as the settings narrow them. A look at the devices is reused for a second,
-// unless `afresh`, and leaves nothing open.
-std::shared_ptr<const Inventory> survey(bool afresh);
+// unless `afresh`, and leaves nothing open. Inline limits are explored only as far as the setting or
+// `inject_size` needs.
+std::shared_ptr<const Inventory> survey(bool afresh, size_t inject_size);
 
 }  // namespace forkverbs::provider
