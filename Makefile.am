@@ -33,6 +33,7 @@ include fabtests/demo/Makefile.include
 include fabtests/fork/Makefile.include
 include fabtests/soak/Makefile.include
 include fabtests/benchmarks/Makefile.include
+include fabtests/test_configs/Makefile.include
 include tools/Makefile.include
 include examples/Makefile.include
 include docs/Makefile.include

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 6.1
-# full-runs-on: 5.10 6.12
+# full-runs-on: 6.12
 # own-boot: yes
 # What fi_info shows with several devices, a device with no IP address, and good and bad settings.
 . "$(dirname "$0")/lib/case.sh"

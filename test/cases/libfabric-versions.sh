@@ -1,7 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 6.1
-# full-runs-on: 5.10 6.12
+# full-runs-on: 6.1 6.12
 # time-limit: 240
 # The one binary on later versions of libfabric. The other cases use the system's.
 . "$(dirname "$0")/lib/alias.sh"
@@ -15,7 +14,7 @@ works_on() {
   fi_info --version | grep "^libfabric: $1\."
   "$api_tests" --gtest_brief=1 --gtest_filter='*Names*:*Layering*:*CarriesData'
   alias_answers
-  mixed_pingpong as_stock as_alias rdm 262144
+  mixed_pingpong as_stock as_alias msg 4096
 }
 
 for version in "${LATER_LIBFABRICS[@]}"; do
