@@ -65,7 +65,8 @@ core::Info make_info_list(const std::vector<Entry>& entries, const Hints& hints)
 }
 
 Result<core::Info> get_info(const char* node, const char* service, const Hints& hints, const Role& role) {
-  const std::shared_ptr<const Inventory> inventory = survey((hints.flags & abi::flag_rescan) != 0, hints.tx.inject_size);
+  const std::shared_ptr<const Inventory> inventory =
+      survey((hints.flags & abi::flag_rescan) != 0, hints.tx.inject_size);
   if (inventory->ports.empty()) return refuse(inventory->omissions, hints, role);
 
   const Answer<Ends> ends = resolve(node, service, hints);

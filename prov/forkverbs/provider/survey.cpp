@@ -35,7 +35,8 @@ constinit process::PerProcess<Memory> remembered;
 
 // No query gives this limit: a device only accepts or refuses a queue pair. Some drivers write each
 // refusal to the kernel log, so the search starts only if `wanted` is too much.
-size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_type type, uint32_t wanted) noexcept {
+size_t probe_inline(const verbs::Device& device, ibv_pd* pd, ibv_cq* cq, ibv_qp_type type,
+                    uint32_t wanted) noexcept {
   const auto accepts = [&](uint32_t size) {
     const auto parts = [&](size_t setting) {
       return static_cast<uint32_t>(std::min(setting, static_cast<size_t>(device.limits().max_sge)));
