@@ -11,6 +11,7 @@ namespace {
 // Each is tried in turn, until the device is always done before it is polled.
 constexpr int settlings[] = {Traffic::yield, 1000, 20'000};
 constexpr int connecting_nap = 2000;
+constexpr int settling_down_nap = 25'000;
 
 }  // namespace
 
@@ -22,6 +23,9 @@ Traffic& Session::traffic(const Setup& setup) {
   traffic_.emplace(*transport_);
   traffic_->set_settling(connecting_nap);
   traffic_->exchange(1, small_size);
+  // The last connection events are read, and the providers stop expecting more, before any clock is stopped.
+  traffic_->set_settling(settling_down_nap);
+  for (const Side side : {client, server, client, server}) traffic_->visit(side);
   traffic_->set_settling(Traffic::yield);
   return *traffic_;
 }
