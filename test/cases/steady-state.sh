@@ -1,7 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # In steady state a message costs no allocation and no system call, and a busy endpoint still lets peers in.
-# full-runs-on: 6.1
+# runs-on: 6.1
+# full-runs-on: 6.12
 . "$(dirname "$0")/lib/case.sh"
 
 exec "$FORKVERBS_BUILD/fabtests/benchmarks/steady_state" -s "$FORKVERBS_TEST_ADDRESS" \
