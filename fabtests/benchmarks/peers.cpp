@@ -80,7 +80,11 @@ class Hub {
 
   double cost_of_empty_poll() {
     constexpr size_t polls = 32;
-    for (size_t i = 0; i < polls; ++i) poll();
+    // A provider looks for connection events more often just after one, so that time must pass first.
+    for (size_t i = 0; i < polls; ++i) {
+      usleep(nap);
+      poll();
+    }
     const StoppedClock clock;
     poll();
     meter_.start();
