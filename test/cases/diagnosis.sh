@@ -18,7 +18,8 @@ says() {
 }
 
 as_user_with_little_locked_memory() {
-  prlimit --memlock=65536:65536 setpriv --reuid 1000 --regid 1000 --clear-groups "$TMPDIR/bin/${tool##*/}"
+  ulimit -l 64
+  as_user "$tool"
 }
 
 without_devices() {
@@ -30,11 +31,10 @@ without_devices() {
 mkdir -p "$TMPDIR/bin" "$TMPDIR/lib/libfabric"
 cp "$tool" "$TMPDIR/bin"
 cp "$FI_PROVIDER_PATH/libforkverbs-fi.so" "$TMPDIR/lib/libfabric"
-chmod -R a+rX "$TMPDIR"
 export FI_PROVIDER_PATH=$TMPDIR/lib/libfabric
 
 step "all is well" says 0 "rxe0 (rdm): parent and child both moved checked data" "$tool"
-step "the alias" says 0 "rxe0 (msg): parent and child both moved checked data" \
+step "the alias" says 0 "rxe0 (rdm): parent and child both moved checked data" \
   env FI_PROVIDER_PATH="$FORKVERBS_BUILD/prov/forkverbs/as-verbs/.libs:$FI_PROVIDER_PATH" \
   FI_PROVIDER='verbs;ofi_rxm' "$tool"
 step "the plugin is not on the path" says 1 "Cure: export FI_PROVIDER_PATH=$FI_PROVIDER_PATH" \

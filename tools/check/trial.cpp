@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
+#include <cstring>
 #include <map>
 
 #include "fabtests/common/connection.hpp"
@@ -13,8 +14,10 @@ using namespace fabtests;
 // Long enough for the NIC to read it from where it lies.
 constexpr size_t message_size = 200'000;
 
-// The child sends on the endpoint that it inherited, or on a new one where connections stay the parent's.
+// The child sends on the endpoint that it inherited, or on a new one where that stays the parent's.
 void fork_and_talk(const Domain& domain) {
+  const bool is_layered = std::strchr(domain.info().fabric_attr->prov_name, ';') != nullptr;
+  const bool inherits = domain.type() == FI_EP_RDM && !is_layered;
   Pair pair{domain};
   exchange(pair.client(), pair.server(), message_size, 1);
   const Buffer inherited{domain, message_size};
@@ -23,15 +26,16 @@ void fork_and_talk(const Domain& domain) {
 
   Child child{[&](const Channel&) {
     check_pattern(inherited.slice(), 2, "the child's copy of a registered buffer");
-    if (domain.type() == FI_EP_RDM) {
+    if (inherits) {
       pair.client().set_partner(nullptr);
       pair.client().send(inherited.slice());
     } else {
-      Pair own{domain};
+      const Domain fresh{duplicate(domain.info())};
+      Pair own{fresh};
       exchange(own.client(), own.server(), message_size, 3);
     }
   }};
-  if (domain.type() == FI_EP_RDM) {
+  if (inherits) {
     pair.server().receive(received.slice());
     check_pattern(received.slice(), 2, "the child's message");
     // It waits to hear that the message was read.
@@ -52,8 +56,7 @@ std::map<std::string, Info> entries_by_domain(const std::string& provider) {
       if (failure.code() != FI_ENODATA) throw;
     }
     for (const fi_info* entry = list.get(); entry != nullptr; entry = entry->next) {
-      if (provider == entry->fabric_attr->prov_name)
-        entries.try_emplace(entry->domain_attr->name, duplicate(*entry));
+      entries.try_emplace(entry->domain_attr->name, duplicate(*entry));
     }
   }
   return entries;
