@@ -10,7 +10,7 @@
 need_guest
 # Root may lock any amount of memory.
 exhaust() {
-  setpriv --reuid 1000 --regid 1000 --clear-groups "$FORKVERBS_BUILD/test/faults/exhaustion_tests" "$@"
+  as_user "$FORKVERBS_BUILD/test/faults/exhaustion_tests" "$@"
 }
 
 # Filling the usual 65,530 for each trial would be slow.

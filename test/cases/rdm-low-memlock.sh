@@ -10,4 +10,4 @@ program=$FORKVERBS_BUILD/test/device/rdm_tests
 need_guest
 need "$program" setpriv
 ulimit -l 8192
-exec setpriv --reuid 1000 --regid 1000 --clear-groups "$program" --gtest_filter='LowLockedMemory.*'
+as_user "$program" --gtest_filter='LowLockedMemory.*'

@@ -35,6 +35,16 @@ need_guest() {
   [[ -n ${FORKVERBS_TEST_GUEST:-} ]] || skip "this case runs only in a guest"
 }
 
+# as_user COMMAND...: without root's privileges. Such a user may not be able to reach the build tree, so
+# the plugin is copied to where it can.
+as_user() {
+  local folder=$TMPDIR/plugin-for-user
+  mkdir -p "$folder"
+  cp -u "$FI_PROVIDER_PATH"/*-fi.so "$folder"
+  chmod -R a+rX "$TMPDIR"
+  FI_PROVIDER_PATH=$folder setpriv --reuid 1000 --regid 1000 --clear-groups "$@"
+}
+
 # sized SMALL FULL: prints the one that applies.
 sized() {
   if [[ ${FORKVERBS_TEST_FULL:-0} == 1 ]]; then echo "$2"; else echo "$1"; fi
