@@ -188,8 +188,11 @@ ssize_t Eq::write(uint32_t type, const void* buffer, size_t length, uint64_t /*f
 
 ssize_t Eq::wait_and_read(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
   for (const Deadline deadline{timeout_ms};;) {
-    const ssize_t result = read(type, buffer, length, flags);
-    if (result != -FI_EAGAIN || deadline.passed()) return result;
+    {
+      const process::NoCancellation no_cancellation;
+      const ssize_t result = read(type, buffer, length, flags);
+      if (result != -FI_EAGAIN || deadline.passed()) return result;
+    }
     // A signal ends the wait, as fi_eq(3) says.
     pollfd watched{.fd = wait_.fd(), .events = POLLIN};
     if (poll(&watched, 1, deadline.remaining_ms()) < 0) return -FI_EAGAIN;
