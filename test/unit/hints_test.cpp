@@ -222,9 +222,13 @@ TEST_F(HintsTest, AResultCoversItsHintsAndIsAFixedPoint) {
     const Attributes offered = make_offer(port, type, chosen)->attributes;
     hints = open_hints();
     hints.caps = offered.caps & random();
-    hints.mode = random() | random();
+    const auto mostly_ones = [&] {
+      const auto first = random();
+      return first | random();
+    };
+    hints.mode = mostly_ones();
     hints.tx.op_flags = offered.tx.op_flags & random();
-    hints.domain.mr_mode = static_cast<int>(random() | random()) & 0x3fc;
+    hints.domain.mr_mode = static_cast<int>(mostly_ones()) & 0x3fc;
     const auto first = ask(type);
     if (!first) continue;
     ++answered;
