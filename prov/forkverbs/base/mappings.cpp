@@ -10,14 +10,16 @@
 #include <cstring>
 #include <utility>
 
+#include "base/text.hpp"
+
 namespace forkverbs {
 namespace {
 
-std::string_view take_field(std::string_view& text, char separator) noexcept {
-  const size_t length = std::min(text.find(separator), text.size());
-  const std::string_view field{text.data(), length};
-  text.remove_prefix(std::min(text.find_first_not_of(separator, length), text.size()));
-  return field;
+// procfs pads its columns.
+std::string_view take_column(std::string_view& text) noexcept {
+  const std::string_view column = take_field(text, ' ');
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  return column;
 }
 
 bool parse_address(std::string_view field, uintptr_t& address) noexcept {
@@ -55,14 +57,14 @@ std::optional<std::string_view> ProcLines::next() noexcept {
 std::optional<Mapping> parse_mapping(std::string_view line) noexcept {
   Mapping mapping;
   if (!parse_address(take_field(line, '-'), mapping.start)) return std::nullopt;
-  if (!parse_address(take_field(line, ' '), mapping.end)) return std::nullopt;
-  const std::string_view rights = take_field(line, ' ');
+  if (!parse_address(take_column(line), mapping.end)) return std::nullopt;
+  const std::string_view rights = take_column(line);
   if (rights.size() != 4) return std::nullopt;
   mapping.protection = (rights[0] == 'r' ? PROT_READ : 0) | (rights[1] == 'w' ? PROT_WRITE : 0) |
                        (rights[2] == 'x' ? PROT_EXEC : 0);
   mapping.shared = rights[3] == 's';
   constexpr int fields_before_path = 3;  // offset, device, inode
-  for (int i = 0; i < fields_before_path; ++i) take_field(line, ' ');
+  for (int i = 0; i < fields_before_path; ++i) take_column(line);
   mapping.path = line;
   return mapping;
 }

@@ -26,6 +26,13 @@ inline bool equal_in_any_case(std::string_view left, std::string_view right) noe
   return left.size() == right.size() && starts_with_any_case(left, right);
 }
 
+// As the fi_*_strerror calls do: a copy in the caller's buffer, if there is one.
+inline const char* hand_over_text(const char* text, char* buffer, size_t length) noexcept {
+  if (buffer == nullptr || length == 0) return text;
+  buffer[std::string_view{text}.copy(buffer, length - 1)] = '\0';
+  return buffer;
+}
+
 // The whole of `text` as an unsigned number, which is hexadecimal after "0x".
 template <class Number>
 std::optional<Number> parse_number(std::string_view text, int base = 10) noexcept {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/cq.hpp"
 
-#include <cstdio>
+#include "base/text.hpp"
 
 namespace forkverbs::core {
 namespace {
@@ -130,9 +130,7 @@ const char* Cq::describe_error(int provider_error, const void* /*data*/, char* b
                                size_t length) noexcept {
   const char* text = provider_error == 0 ? "no further detail from the device"
                                          : ibv_wc_status_str(static_cast<ibv_wc_status>(provider_error));
-  if (buffer == nullptr || length == 0) return text;
-  std::snprintf(buffer, length, "%s", text);
-  return buffer;
+  return hand_over_text(text, buffer, length);
 }
 
 void Cq::abandon(bool torn) noexcept {

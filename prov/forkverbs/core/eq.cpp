@@ -3,9 +3,9 @@
 
 #include <poll.h>
 
-#include <cstdio>
 #include <cstring>
 
+#include "base/text.hpp"
 #include "core/op_table.hpp"
 
 namespace forkverbs::core {
@@ -205,9 +205,7 @@ const char* Eq::describe_error(int provider_error, const void* /*data*/, char* b
   const char* text = provider_error < 0   ? error_text(provider_error)
                      : provider_error > 0 ? "rejected by the peer or by its connection manager"
                                           : "no further detail from the connection manager";
-  if (buffer == nullptr || length == 0) return text;
-  std::snprintf(buffer, length, "%s", text);
-  return buffer;
+  return hand_over_text(text, buffer, length);
 }
 
 int Eq::control(int command, void* argument) noexcept {

@@ -91,9 +91,7 @@ Status Mr::build() noexcept {
     const auto create = [&] {
       return memory::Registration::create(domain_.pd(), start_, length_, ibv_access_);
     };
-    auto result = create();
-    if (!result && result.error() == -FI_ENOMEM && domain_.cache().evict_idle()) result = create();
-    FV_TRY(keep(std::move(result), registration_));
+    FV_TRY(keep(memory::Cache::making_room(create), registration_));
   }
   if (domain_.regions().key_kind() == KeyKind::hardware) key = rkey_;
   registered_.store(true, std::memory_order_release);

@@ -1,66 +1,53 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/mr_table.hpp"
 
-#include <algorithm>
-
 #include "core/mr.hpp"
 
 namespace forkverbs::core {
 
-Result<uint32_t> MrTable::insert(Mr& region) {
-  if (first_free_ == none) {
-    if (slots_.size() == LastingKey::slot_count) {
-      FV_WARN(FI_LOG_MR, "a domain holds at most %u memory regions: close some", LastingKey::slot_count);
-      return fail(FI_ENOSPC);
-    }
-    slots_.push_back({nullptr, none});
-    first_free_ = static_cast<uint32_t>(slots_.size() - 1);
+Result<uint32_t> MrTable::insert(Mr& region) noexcept {
+  if (regions_.size() == LastingKey::slot_count) {
+    FV_WARN(FI_LOG_MR, "a domain holds at most %u memory regions: close some", LastingKey::slot_count);
+    return fail(FI_ENOSPC);
   }
-  const uint32_t slot = std::exchange(first_free_, slots_[first_free_].next_free);
-  slots_[slot].region = &region;
-  ++count_;
-  return slot;
-}
-
-void MrTable::erase(uint32_t slot) noexcept {
-  slots_[slot] = {nullptr, std::exchange(first_free_, slot)};
-  --count_;
+  const auto slot = regions_.insert(region);
+  if (!slot) return fail(FI_ENOMEM);
+  return *slot;
 }
 
 Mr* MrTable::find(uint64_t lasting_key) const noexcept {
-  const uint32_t slot = LastingKey::slot(lasting_key);
-  Mr* region = slot < slots_.size() ? slots_[slot].region : nullptr;
+  Mr* region = regions_.find(LastingKey::slot(lasting_key));
   return region != nullptr && region->key == lasting_key ? region : nullptr;
 }
 
 bool MrTable::contains(const Mr* region) noexcept {
   const std::lock_guard guard{lock_};
-  return std::ranges::find(slots_, region, &Slot::region) != slots_.end();
+  bool is_open = false;
+  regions_.for_each([&](const Mr& each) { is_open |= &each == region; });
+  return is_open;
 }
 
 bool MrTable::empty() noexcept {
   const std::lock_guard guard{lock_};
-  return count_ == 0;
+  return regions_.size() == 0;
 }
 
 void MrTable::abandon() noexcept {
   const std::lock_guard guard{lock_};
   if (generation_ < LastingKey::last_generation) ++generation_;
-  for (const Slot& slot : slots_) {
-    if (slot.region != nullptr) slot.region->abandon();
-  }
+  regions_.for_each([](Mr& region) { region.abandon(); });
 }
 
 Status MrTable::revive_hardware_keys() noexcept {
   if (key_kind_ != KeyKind::hardware) return {};
   const std::lock_guard guard{lock_};
-  for (const Slot& slot : slots_) {
-    if (slot.region == nullptr || !slot.region->is_remote()) continue;
+  Status outcome;
+  regions_.for_each([&](Mr& region) {
+    if (!outcome || !region.is_remote()) return;
     // One whose memory is gone fails only the operations that name it.
-    if (const Status status = slot.region->make_current(); !status && status.error() != -FI_EFAULT)
-      return status;
-  }
-  return {};
+    if (const Status status = region.make_current(); to_code(status) != -FI_EFAULT) outcome = status;
+  });
+  return outcome;
 }
 
 }  // namespace forkverbs::core

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "base/id_table.hpp"
 #include "base/result.hpp"
 #include "process/locks.hpp"
 
@@ -45,9 +45,9 @@ class MrTable {
   // Hold it to call insert, erase or find, and for as long as the region found is in use.
   process::Mutex& lock() noexcept { return lock_; }
 
-  // Returns the region's slot. May throw std::bad_alloc.
-  Result<uint32_t> insert(Mr& region);
-  void erase(uint32_t slot) noexcept;
+  // Returns the region's slot.
+  Result<uint32_t> insert(Mr& region) noexcept;
+  void erase(uint32_t slot) noexcept { regions_.erase(slot); }
   Mr* find(uint64_t lasting_key) const noexcept;
 
   // Whether a region that may have been closed is still open. It is not read.
@@ -60,19 +60,10 @@ class MrTable {
   Status revive_hardware_keys() noexcept;
 
  private:
-  static constexpr uint32_t none = UINT32_MAX;
-
-  struct Slot {
-    Mr* region;
-    uint32_t next_free;
-  };
-
   KeyKind key_kind_;
   uint16_t generation_ = 0;
   process::ObjectLock lock_{process::Rank::table};
-  std::vector<Slot> slots_;
-  uint32_t first_free_ = none;
-  size_t count_ = 0;
+  IdTable<Mr> regions_;
 };
 
 }  // namespace forkverbs::core

@@ -81,8 +81,7 @@ Status QueueEndpoint::enable() {
   if (is_enabled()) return {};
   FV_TRY(check_bindings());
   // A device's queues are pinned, and idle registrations count against the same limit.
-  const Status status = try_to_enable();
-  return to_code(status) == -FI_ENOMEM && memory::Cache::evict_idle() ? try_to_enable() : status;
+  return memory::Cache::making_room([this] { return try_to_enable(); });
 }
 
 Status QueueEndpoint::try_to_enable() noexcept {

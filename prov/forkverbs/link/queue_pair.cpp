@@ -45,10 +45,8 @@ Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_
     }
   };
   const auto make = [&] { return verbs::Qp::make("create a queue pair", create_with_less_inline); };
-  auto made = make();
   // A NIC's queues are pinned, and count against the same limit as cached registrations.
-  if (!made && made.error() == -FI_ENOMEM && memory::Cache::evict_idle()) made = make();
-  FV_TRY_ASSIGN(qp_, std::move(made));
+  FV_TRY_ASSIGN(qp_, memory::Cache::making_room(make));
   return {};
 }
 

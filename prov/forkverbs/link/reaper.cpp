@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "link/reaper.hpp"
 
-#include <sys/timerfd.h>
-
 #include <algorithm>
 
 #include "base/settings.hpp"
+#include "core/direct_read.hpp"
 #include "link/queue_endpoint.hpp"
 
 namespace forkverbs::link {
@@ -43,22 +42,17 @@ Result<Reaper*> Reaper::of(core::Cq& cq) {
     FV_TRY(reaper->build());
     cq.attach_as(*reaper);
     cq.owned_source() = std::move(reaper);
-    const fi_cq_format format = cq.attributes().format;
-    cq.serve_reads_with(cq.domain().is_thread_safe() ? read_entry<core::Domain::Locked>(format)
-                                                     : read_entry<core::Domain::Unlocked>(format));
+    core::read_directly_from<Reaper>(cq);
   }
   return static_cast<Reaper*>(cq.owned_source().get());
 }
 
 Status Reaper::build() {
   if (cq_.can_sleep()) {
-    if (const Status status = timer_.assign(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-        !status) {
-      return verbs::report_failure("create a timer", status.error());
-    }
-    FV_TRY(cq_.watch(timer_.get()));
+    FV_TRY(timer_.open());
+    FV_TRY(cq_.watch(timer_.fd()));
   }
-  watched_ = {{.fd = domain().device().event_fd(), .events = POLLIN}, {.fd = timer_.get(), .events = POLLIN}};
+  watched_ = {{.fd = domain().device().event_fd(), .events = POLLIN}, {.fd = timer_.fd(), .events = POLLIN}};
   faults_seen_ = domain().device().fault_count();
   schedule_round(coarse_now());
   return {};
@@ -66,10 +60,10 @@ Status Reaper::build() {
 
 // In each round, every endpoint probes its peer if that has been silent since the last.
 void Reaper::schedule_round(Milliseconds now) noexcept {
-  const auto seconds = std::max<time_t>(1, static_cast<time_t>(settings.peer_timeout / 4));
-  next_round_ = now + seconds * 1000;
-  const itimerspec once{.it_value = {.tv_sec = seconds}};
-  if (timer_.get() >= 0) timerfd_settime(timer_.get(), 0, &once, nullptr);
+  const Milliseconds interval =
+      std::max<Milliseconds>(1, static_cast<Milliseconds>(settings.peer_timeout / 4)) * 1000;
+  next_round_ = now + interval;
+  timer_.start(interval);
 }
 
 void Reaper::abandon(bool /*torn*/) noexcept {
@@ -196,17 +190,6 @@ inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
 
 ssize_t Reaper::read_queued(void* buffer, size_t count) noexcept {
   return cq_.read<Reaper>(buffer, count);
-}
-
-template <class Guard>
-decltype(fi_ops_cq::read) Reaper::read_entry(fi_cq_format format) noexcept {
-  using Entry = core::MemberEntry<core::Cq, Guard>;
-  switch (format) {
-    case FI_CQ_FORMAT_TAGGED: return Entry::template data<read<fi_cq_tagged_entry>>;
-    case FI_CQ_FORMAT_DATA: return Entry::template data<read<fi_cq_data_entry>>;
-    case FI_CQ_FORMAT_MSG: return Entry::template data<read<fi_cq_msg_entry>>;
-    default: return Entry::template data<read<fi_cq_entry>>;
-  }
 }
 
 void Reaper::note_failure(const ibv_wc& completion) noexcept {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/eq.hpp"
+#include "core/timer.hpp"
 #include "link/hardware_cq.hpp"
 #include "link/receive_queue.hpp"
 
@@ -67,6 +68,10 @@ class Reaper final : public core::Source, public core::Member {
   // Takes every completion that is waiting.
   void drain() noexcept;
 
+  // What fi_cq_read calls.
+  template <class Format>
+  static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
+
   void progress() noexcept override;
   void prepare_to_sleep() noexcept override;
   Status build() override;
@@ -80,10 +85,6 @@ class Reaper final : public core::Source, public core::Member {
     size_t users;
   };
 
-  template <class Format>
-  static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
-  template <class Guard>
-  static decltype(fi_ops_cq::read) read_entry(fi_cq_format format) noexcept;
   [[gnu::noinline]] ssize_t read_queued(void* buffer, size_t count) noexcept;
   int reap(ibv_cq* hardware) noexcept;
   void queue_up(const ibv_wc* first, const ibv_wc* end) noexcept;
@@ -107,7 +108,7 @@ class Reaper final : public core::Source, public core::Member {
   Milliseconds next_round_ = 0;
   uint64_t faults_seen_ = 0;
   // Wakes a sleeper for each round.
-  process::Descriptor timer_;
+  core::Timer timer_;
   // The device's events, the timer, and then one for each followed EQ.
   std::vector<pollfd> watched_;
   std::vector<Followed> followed_;

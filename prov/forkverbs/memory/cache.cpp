@@ -84,9 +84,7 @@ inline CacheEntry* Cache::find(Range bytes, int access) noexcept {
 
 [[gnu::noinline]] Result<Lease> Cache::acquire_new(Range bytes, int access) noexcept {
   statistics.cache_misses.fetch_add(1, std::memory_order_relaxed);
-  Result<Lease> lease = add(bytes, access);
-  if (!lease && lease.error() == -FI_ENOMEM && evict_idle()) return add(bytes, access);
-  return lease;
+  return making_room([&] { return add(bytes, access); });
 }
 
 Result<Lease> Cache::add(Range bytes, int access) noexcept {

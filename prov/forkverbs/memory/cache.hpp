@@ -58,6 +58,14 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
   // True if there was any.
   static bool evict_idle() noexcept;
 
+  // Calls `pin`, and once more if it lacked room that idle registrations could give up.
+  template <class Pin>
+  static auto making_room(Pin pin) noexcept {
+    auto result = pin();
+    if (!result && result.error() == -FI_ENOMEM && evict_idle()) return pin();
+    return result;
+  }
+
   // Empties every cache. Leases stay valid.
   static void flush_all() noexcept;
 

@@ -11,8 +11,7 @@ namespace {
 template <class Block>
 Result<Block*> add_block(core::Domain& domain, std::forward_list<Block>& blocks, size_t frames) noexcept {
   const auto pin = [&] { return memory::PinnedBlock::create(domain.pd(), frames * wire::max_frame); };
-  auto memory = pin();
-  if (!memory && memory::Cache::evict_idle()) memory = pin();
+  auto memory = memory::Cache::making_room(pin);
   if (!memory) return fail(memory.error());
   return core::catching([&]() -> Result<Block*> {
     Block& block = blocks.emplace_front();

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
+#include "core/direct_read.hpp"
 #include "rdm/endpoint.hpp"
 #include "rdm/progress.hpp"
 
@@ -68,23 +69,9 @@ inline ssize_t Endpoint::read(core::Cq& cq, void* buffer, size_t count) noexcept
   return static_cast<ssize_t>(sink.taken());
 }
 
-template <class Guard>
-decltype(fi_ops_cq::read) Endpoint::read_entry(fi_cq_format format) noexcept {
-  using Entry = core::MemberEntry<core::Cq, Guard>;
-  switch (format) {
-    case FI_CQ_FORMAT_TAGGED: return Entry::template data<read<fi_cq_tagged_entry>>;
-    case FI_CQ_FORMAT_DATA: return Entry::template data<read<fi_cq_data_entry>>;
-    case FI_CQ_FORMAT_MSG: return Entry::template data<read<fi_cq_msg_entry>>;
-    default: return Entry::template data<read<fi_cq_entry>>;
-  }
-}
-
 void Endpoint::attach_to(core::Cq& cq) {
   cq.attach_as(*this);
-  if (cq.sources().size() != 1 || !reporter_.reports_only_to(cq)) return;
-  const fi_cq_format format = cq.attributes().format;
-  cq.serve_reads_with(domain().is_thread_safe() ? read_entry<core::Domain::Locked>(format)
-                                                : read_entry<core::Domain::Unlocked>(format));
+  if (cq.sources().size() == 1 && reporter_.reports_only_to(cq)) core::read_directly_from<Endpoint>(cq);
 }
 
 }  // namespace forkverbs::rdm

@@ -53,6 +53,10 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
     return rdm::query_atomic(datatype, op, attributes, flags);
   }
 
+  // What fi_cq_read calls, on a CQ that has no other source.
+  template <class Format>
+  [[gnu::always_inline]] static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
+
  private:
   static fi_ops fid_operations;
   static fi_ops_ep endpoint_operations;
@@ -61,10 +65,6 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   // In data_ops.cpp and cq_ops.cpp, which alone pay for compiling the data path.
   void install_data_operations() noexcept;
   void attach_to(core::Cq& cq);
-  template <class Format>
-  [[gnu::always_inline]] static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
-  template <class Guard>
-  static decltype(fi_ops_cq::read) read_entry(fi_cq_format format) noexcept;
 
   static int close(struct fid* handle) noexcept;
   Status bind(struct fid* handle, uint64_t flags) noexcept;

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/engine.hpp"
 
-#include <sys/timerfd.h>
-
 #include "rdm/progress.hpp"
 #include "rdm/target.hpp"
 
@@ -50,10 +48,7 @@ Engine::~Engine() {
 
 Status Engine::open(const SocketAddress& address) noexcept {
   FV_TRY(events_.open());
-  if (const Status status = timer_.assign(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-      !status) {
-    return verbs::report_failure("create a timer", status.error());
-  }
+  FV_TRY(timer_.open());
   FV_TRY(cq.create(domain, first_cq_entries, true));
   FV_TRY(receive_pool.create());
   FV_TRY(bounce_pool.create());
@@ -62,7 +57,7 @@ Status Engine::open(const SocketAddress& address) noexcept {
   FV_TRY(events_.add(cq.fd()));
   FV_TRY(events_.add(connector.fd(), connection_event));
   FV_TRY(events_.add(domain.device().event_fd(), device_event));
-  return events_.add(timer_.get(), timer_event);
+  return events_.add(timer_.fd(), timer_event);
 }
 
 void Engine::progress() noexcept {
@@ -228,13 +223,11 @@ void Engine::break_down(int error) noexcept {
 
 void Engine::schedule_tick(Milliseconds delay) noexcept {
   if (std::exchange(tick_is_scheduled_, true) && delay != 0) return;
-  const itimerspec once{.it_value = {.tv_sec = 0, .tv_nsec = delay * 1'000'000 + 1}};
-  timerfd_settime(timer_.get(), 0, &once, nullptr);
+  timer_.start(delay);
 }
 
 void Engine::tick() noexcept {
-  uint64_t expirations = 0;
-  if (read(timer_.get(), &expirations, sizeof expirations) < 0) return;
+  if (!timer_.take_expiry()) return;
   tick_is_scheduled_ = false;
   const bool links_wait = links.tick();
   if (connector.retry() || links_wait || stuck_count_ != 0) schedule_tick();

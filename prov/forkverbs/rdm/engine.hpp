@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/clock.hpp"
+#include "core/timer.hpp"
 #include "link/hardware_cq.hpp"
 #include "rdm/connector.hpp"
 #include "rdm/doorbell.hpp"
@@ -104,7 +105,7 @@ class Engine {
   uint64_t faults_seen_ = 0;
   int fault_ = 0;
   core::FdSet events_;
-  process::Descriptor timer_;
+  core::Timer timer_;
 };
 
 }  // namespace forkverbs::rdm
