@@ -79,7 +79,21 @@ void while_registering(const Context& context) {
 
 void while_opening(const Context& context) {
   Client parent(context);
-  fork_during(context, parent, [&] { Domain(context.options).close(); });
+  fork_during(context, parent,
+              [&] { Domain(duplicate(parent.domain.info()), parent.domain.fabric()).close(); });
+}
+
+// fi_getinfo and fi_fabric take a lock of libfabric's own, which no provider can keep from being inherited
+// held. So this child calls neither, and the threads of the other cases call neither.
+void while_discovering(const Context& context) {
+  Client parent(context);
+  const auto talk_on_a_new_domain = [&] {
+    const Domain domain(duplicate(parent.domain.info()), parent.domain.fabric());
+    Session(context, domain).converse();
+  };
+  fork_during(
+      context, [&] { Domain(context.options).close(); }, talk_on_a_new_domain);
+  parent.session.converse();
 }
 
 void while_connecting(const Context& context) {
@@ -190,7 +204,9 @@ void stress(const Context& context) {
 
 constexpr Case cases[] = {
     {"thread/registering", on_any, while_registering, "fork while another thread registers memory"},
-    {"thread/opening", on_any, while_opening, "fork while another thread calls fi_getinfo and opens domains"},
+    {"thread/opening", on_any, while_opening, "fork while another thread opens domains"},
+    {"thread/discovering", on_any, while_discovering,
+     "fork while another thread calls fi_getinfo and fi_fabric"},
     {"thread/connecting", on_any, while_connecting, "fork while another thread opens endpoints and connects"},
     {"thread/sending", on_any, while_sending, "fork while another thread sends"},
     {"thread/polling-unlocked", on_any, while_polling_unlocked,

@@ -55,7 +55,7 @@ void acquire_all_locks() noexcept {
 }
 
 void release_all_locks() noexcept {
-  // The control lock comes first in the walk, and must outlast it.
+  // The control lock comes early in the walk, and must outlast it.
   const std::lock_guard control{global_lock(Rank::control)};
   ObjectLock::for_each([](Mutex& lock) {
     // Another library's fork handler may have opened an object since.
