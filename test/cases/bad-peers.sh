@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# full-runs-on: 6.1 6.12
+# runs-on: 6.12
+# full-runs-on: 6.1
 # A peer on bare verbs that sends wrong lengths, slots, credits and keys.
 . "$(dirname "$0")/lib/case.sh"
 

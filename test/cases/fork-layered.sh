@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# full-runs-on: 5.10 6.1 6.12
+# runs-on: 5.10
+# full-runs-on: 6.1 6.12
 # time-limit: 400
 # Under ofi_rxm, a child opens new endpoints and sees its memory.
 # shellcheck source=test/cases/lib/fork-suite.sh

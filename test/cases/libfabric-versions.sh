@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# full-runs-on: 6.1 6.12
+# runs-on: 6.12
+# full-runs-on: 6.1
 # time-limit: 240
 # The one binary on later versions of libfabric. The other cases use the system's.
 . "$(dirname "$0")/lib/alias.sh"

@@ -100,6 +100,14 @@ void spoil_receive(Target& target, Rogue& rogue, const std::vector<Bytes>& frame
   check_pattern(target.scratch.slice(0, max_eager_message), untouched, "the memory before a receive");
 }
 
+// Soft-RoCE does not tell the target that it has refused a write, so the target finds out when it sends.
+void write_wrongly(Target& target, Rogue& rogue, RemoteSlice to) {
+  require(rogue.write(to, 8) != IBV_WC_SUCCESS, "the write succeeded");
+  Operation send;
+  target.endpoint().post_send(send, target.local.slice(), rogue.index);
+  require(target.endpoint().await(send) != 0, "the link outlived a wrong write");
+}
+
 struct Offence {
   const char* name;
   void (*commit)(Target&, Rogue&);
@@ -174,13 +182,9 @@ constexpr Offence wrong_numbers[] = {
                            Range{page, page, 0xbad})});
      }},
     {"write-without-access",
-     [](Target& target, Rogue& rogue) {
-       require(rogue.write(target.local.remote(), 8) != IBV_WC_SUCCESS, "the write succeeded");
-     }},
+     [](Target& target, Rogue& rogue) { write_wrongly(target, rogue, target.local.remote()); }},
     {"write-past-the-end",
-     [](Target& target, Rogue& rogue) {
-       require(rogue.write(target.exposed.remote(page - 4), 8) != IBV_WC_SUCCESS, "the write succeeded");
-     }},
+     [](Target& target, Rogue& rogue) { write_wrongly(target, rogue, target.exposed.remote(page - 4)); }},
 };
 
 void commit(const Offence& offence) {

@@ -145,7 +145,11 @@ Bytes RawPeer::receive() {
 }
 
 void RawPeer::await_disconnection() {
-  while (next_cm_event().type != RDMA_CM_EVENT_DISCONNECTED) continue;
+  // It is a rejection if the other end gave up before the last message of the handshake reached it.
+  for (;;) {
+    const rdma_cm_event_type type = next_cm_event().type;
+    if (type == RDMA_CM_EVENT_DISCONNECTED || type == RDMA_CM_EVENT_REJECTED) return;
+  }
 }
 
 }  // namespace faults
