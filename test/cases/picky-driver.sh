@@ -14,6 +14,25 @@ run_tests() {
   grep '^\[  PASSED  \] [1-9]' <<<"$output" | tr -d '[]'
 }
 
+# withholds RELEASE OPTION...: what fi_info finds on this device, it does not on a Broadcom one, and says why.
+withholds() {
+  local output
+  fi_info -p forkverbs "${@:2}" >/dev/null
+  (($(pkg-config --modversion libibverbs | cut -d . -f 3) < $1)) || skip "rdma-core $1 has mended the driver"
+  ! output=$(PICKY_VENDOR=0x14e4 LD_PRELOAD=$driver FI_LOG_LEVEL=info fi_info -p forkverbs "${@:2}" 2>&1) ||
+    fail "it was offered"
+  grep "use rdma-core $1" <<<"$output"
+}
+
+readonly rdm_filter='Messages.EverySmallSize:Messages.Empty*:Messages.*Inject*:Messages.More*:Rma.EveryForm*'
 step "msg" run_tests msg_tests '*EveryFormOfSend*/Safe:*EveryFormOfWrite*/Safe'
-step "rdm" run_tests rdm_tests 'Messages.EverySmallSize:Messages.Empty*:Messages.*Inject*:Messages.More*:Rma.EveryForm*'
+step "an empty read" run_tests msg_tests '*AnEmptyRead*/Safe'
+step "an empty receive" run_tests msg_tests '*AnEmptyMessage*/Safe'
+step "a receive after the end" run_tests msg_tests '*PostedAfterThePeersShutdown*/Safe'
+step "rdm" run_tests rdm_tests "$rdm_filter"
+PICKY_VENDOR=0x8086 step "msg as Intel" run_tests msg_tests '*EveryFormOfSend*/Safe'
+PICKY_VENDOR=0x8086 step "a shutdown as Intel" run_tests msg_tests '*WhatArrivedBefore*/Safe'
+PICKY_VENDOR=0x8086 step "rdm as Intel" run_tests rdm_tests "$rdm_filter"
+step "no native RDM on an old bnxt_re" withholds 64 -t FI_EP_RDM
+step "no atomics on an old bnxt_re" withholds 47 -t FI_EP_MSG -c FI_ATOMIC
 finish

@@ -124,6 +124,33 @@ TEST_P(MsgTransfers, AnEmptyMessageNeedsNoBuffer) {
   }
 }
 
+TEST_P(MsgTransfers, AnEmptyReadTouchesNothing) {
+  fill_pattern(target.slice(), 1);
+  check(fi_read(client, source.data(), room, desc, 0, remote.address, remote.key, &context), "fi_read");
+  expect_sent(FI_RMA | FI_READ);
+  fill_pattern(source.slice(), 2);
+  check(fi_read(client, nullptr, 0, nullptr, 0, remote.address, remote.key, &context), "fi_read");
+  expect_sent(FI_RMA | FI_READ);
+  EXPECT_TRUE(has_pattern(source.slice(), 2));
+}
+
+TEST_P(MsgTransfers, WhatArrivedBeforeAShutdownIsReceived) {
+  post_receive();
+  check(fi_send(client, source.data(), 64, desc, 0, &context), "fi_send");
+  expect_sent(FI_MSG | FI_SEND);
+  check(fi_shutdown(server, 0), "fi_shutdown");
+  expect_received(FI_MSG | FI_RECV, 64);
+}
+
+TEST_P(MsgTransfers, AReceiveThatIsPostedAfterThePeersShutdownIsCancelled) {
+  check(fi_shutdown(client, 0), "fi_shutdown");
+  ASSERT_EQ(next_notice(pair.server.eq.get()).type, FI_SHUTDOWN);
+  post_receive();
+  const fi_cq_err_entry entry = next_completion(pair.server.rx.get());
+  EXPECT_EQ(entry.err, FI_ECANCELED);
+  EXPECT_EQ(entry.op_context, &target);
+}
+
 TEST_P(MsgTransfers, EveryFormOfWriteIsReadBackByEveryFormOfRead) {
   for (const size_t size : {size_t{64}, room}) {
     Parts local(source, size);

@@ -200,6 +200,10 @@ TEST_F(HintsTest, ALesserDeviceOffersLess) {
   EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "shared receive queues"));
   EXPECT_EQ(granted(FI_EP_MSG).rx.size, chosen.rx_size);
   port = example_port();
+  port.quirks.crashes_on_srq_flush = true;
+  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "rdma-core 64"));
+  EXPECT_TRUE(ask(FI_EP_MSG));
+  port = example_port();
   port.is_iwarp = true;
   EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "RNR"));
   EXPECT_FALSE(ask(FI_EP_DGRAM));

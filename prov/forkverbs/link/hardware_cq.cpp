@@ -2,6 +2,7 @@
 #include "link/hardware_cq.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace forkverbs::link {
 
@@ -29,10 +30,19 @@ Status HardwareCq::create(core::Domain& domain, size_t entries, bool with_fd, in
 }
 
 void HardwareCq::grow(size_t entries) noexcept {
-  entries = std::min(entries, limit_);
   if (entries <= capacity()) return;
-  const process::RdmaCoreSection section;
-  if (ibv_resize_cq(get(), static_cast<int>(entries)) != 0) limit_ = capacity();
+  if (const size_t size = std::min(std::bit_ceil(entries + 1) - 1, limit_); size > capacity()) {
+    const process::RdmaCoreSection section;
+    // A shortage of memory may pass.
+    if (const int error = ibv_resize_cq(get(), static_cast<int>(size)); error != 0 && error != ENOMEM)
+      limit_ = capacity();
+  }
+  if (entries <= capacity() || std::exchange(has_warned_, true)) return;
+  FV_WARN(
+      FI_LOG_CQ,
+      "a completion queue cannot grow beyond %zu entries, and may overrun if all its links are busy at once: "
+      "spread the peers over more endpoints",
+      capacity());
 }
 
 void HardwareCq::arm() noexcept {

@@ -34,6 +34,7 @@ class HardwareCq {
   process::Descriptor fd_{process::Descriptor::Kind::borrowed};
   verbs::Cq cq_;
   size_t limit_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace forkverbs::link

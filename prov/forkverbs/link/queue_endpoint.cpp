@@ -107,9 +107,9 @@ Status QueueEndpoint::attach() {
   // A probe needs one entry of the device's queue.
   const fi_tx_attr& asked = *info().tx_attr;
   const size_t size = std::min(asked.size, static_cast<size_t>(domain().device().limits().max_qp_wr) - 1);
-  sends_.open(
-      {tx().cq() != nullptr ? size : 0, asked.iov_limit, asked.inject_size, info().ep_attr->max_msg_size},
-      send_cq);
+  sends_.open({tx().cq() != nullptr ? size : 0, asked.iov_limit, asked.inject_size,
+               info().ep_attr->max_msg_size, domain().device().quirks().flushes_finished_sends},
+              send_cq);
   if (shared_) {
     FV_TRY(shared_->attach(receive_cq));
     shared_is_attached_ = true;
@@ -156,8 +156,10 @@ Status QueueEndpoint::create_queue_pair() {
                             shared_ ? shared_->get() : nullptr, capacity,
                             is_reliable() ? IBV_QPT_RC : IBV_QPT_UD));
   if (capacity.max_inline_data < transmit.inject_size) {
-    FV_WARN(FI_LOG_EP_CTRL, "the device sends only %u bytes inline: lower tx_attr->inject_size",
-            capacity.max_inline_data);
+    FV_WARN(
+        FI_LOG_EP_CTRL,
+        "the device sends only %u bytes inline with a queue this deep: lower tx_attr->inject_size or size",
+        capacity.max_inline_data);
     return fail(FI_EINVAL);
   }
   sends_.start(queue_pair_.get());
@@ -237,7 +239,7 @@ void QueueEndpoint::tend(bool round_is_due) noexcept {
 }
 
 void QueueEndpoint::drain() noexcept {
-  for (Reaper* reaper : reapers_) reaper->drain();
+  for (Reaper* reaper : reapers_) reaper->drain_after_flush();
 }
 
 // Software can cancel most work. But only the flush tells an unsignalled request that succeeded from one
@@ -287,6 +289,16 @@ ssize_t QueueEndpoint::refuse_receive(void* context) noexcept {
   // As a device would. An application that posts a receive for each message cannot know which was the last.
   rx().cq()->fail({.op_context = context, .flags = FI_MSG | FI_RECV}, FI_ECANCELED);
   return 0;
+}
+
+ssize_t QueueEndpoint::settle_failed_receive(void* context, ssize_t error) noexcept {
+  // bnxt_re refuses a receive on a queue pair that has been flushed, where others cancel it.
+  if (error == -FI_EINVAL && has_ended()) {
+    rx().cq()->fail({.op_context = context, .flags = FI_MSG | FI_RECV}, FI_ECANCELED);
+    return 0;
+  }
+  rx().cq()->unreserve();
+  return error;
 }
 
 }  // namespace forkverbs::link

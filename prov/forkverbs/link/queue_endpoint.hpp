@@ -17,8 +17,8 @@ class QueueEndpoint : public core::Endpoint {
       return refuse_receive(message.context);
     const ssize_t result = receives_.post(queue_pair_.get(), message);
     if (result != 0) [[unlikely]]
-      rx().cq()->unreserve();
-    return result;
+      return settle_failed_receive(message.context, result);
+    return 0;
   }
 
   // The rest are called under the control lock.
@@ -107,6 +107,7 @@ class QueueEndpoint : public core::Endpoint {
   void cancel_all(int error) noexcept;
   [[gnu::cold]] int make_room() noexcept;
   [[gnu::cold]] ssize_t refuse_receive(void* context) noexcept;
+  [[gnu::cold]] ssize_t settle_failed_receive(void* context, ssize_t error) noexcept;
 
   std::atomic<Phase> phase_{Phase::opened};
   bool has_immediate_data_;

@@ -149,6 +149,11 @@ void Reaper::drain() noexcept {
   }
 }
 
+void Reaper::drain_after_flush() noexcept {
+  const size_t stops = domain().device().quirks().polls_stop_at_flush ? 2 * endpoints_.size() : 0;
+  for (size_t i = 0; i <= stops; ++i) drain();
+}
+
 int Reaper::reap(ibv_cq* hardware) noexcept {
   const int count = ibv_poll_cq(hardware, batch, completions_.data());
   if (count > 0) queue_up(completions_.data(), completions_.data() + count);

@@ -67,6 +67,8 @@ class Reaper final : public core::Source, public core::Member {
 
   // Takes every completion that is waiting.
   void drain() noexcept;
+  // The same, when a queue pair has just been flushed.
+  void drain_after_flush() noexcept;
 
   // What fi_cq_read calls.
   template <class Format>

@@ -26,6 +26,15 @@ void ReceiveQueue::forget() noexcept {
   }
 }
 
+// Given no element, irdma and bnxt_re use an earlier receive's. An SRQ gets none even so, since there mlx5
+// reads a length of zero as 2 GiB.
+int ReceiveQueue::hand_over_empty(ibv_qp* qp, const Slot& slot) noexcept {
+  ibv_sge nothing{};
+  ibv_recv_wr request{.wr_id = slot.request.wr_id, .sg_list = &nothing, .num_sge = 1};
+  ibv_recv_wr* refused = nullptr;
+  return ibv_post_recv(qp, &request, &refused);
+}
+
 size_t ReceiveQueue::outstanding() const noexcept {
   return static_cast<size_t>(
       std::ranges::count_if(slots_, [](const Slot& slot) { return slot.serial != 0; }));

@@ -115,9 +115,12 @@ class ReceiveQueue {
   static constexpr size_t longest_part = INT32_MAX;
 
   static int hand_over(ibv_qp* qp, Slot& slot) noexcept {
+    if (slot.request.num_sge == 0) [[unlikely]]
+      return hand_over_empty(qp, slot);
     ibv_recv_wr* refused;
     return ibv_post_recv(qp, &slot.request, &refused);
   }
+  [[gnu::cold]] static int hand_over_empty(ibv_qp* qp, const Slot& slot) noexcept;
   static int hand_over(ibv_srq* srq, Slot& slot) noexcept {
     ibv_recv_wr* refused;
     return ibv_post_srq_recv(srq, &slot.request, &refused);

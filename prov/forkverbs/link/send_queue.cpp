@@ -21,7 +21,7 @@ void SendQueue::open(const Limits& limits, core::Cq& cq) {
   request_.sg_list = elements_.data();
   cq_ = &cq;
   limits_ = limits;
-  signal_interval_ = std::clamp<size_t>(limits.size / 2, 1, longest_signal_interval);
+  signal_interval_ = limits.signals_all ? 1 : std::clamp<size_t>(limits.size / 2, 1, longest_signal_interval);
   forget();
 }
 

@@ -43,6 +43,7 @@ class SendQueue {
     size_t parts;
     size_t inline_length;
     size_t length;
+    bool signals_all;
   };
 
   SendQueue() = default;
@@ -149,6 +150,9 @@ class SendQueue {
       if (is_inline) continue;
       if (const int error = local_key(message.descriptor(i), element.lkey); error != 0) return error;
     }
+    // irdma uses the first element of an empty read.
+    if (!is_inline && count == 0) [[unlikely]]
+      request_.sg_list[0] = {};
     request_.num_sge = is_inline && count > 1 ? join(message.iov, length) : count;
     request_.opcode = opcode;
     request_.send_flags = is_inline ? IBV_SEND_INLINE : 0;

@@ -24,6 +24,12 @@ Result<std::unique_ptr<ProtectionDomain>> ProtectionDomain::create(verbs::Device
   FV_TRY_ASSIGN(domain->pd_, verbs::Pd::make("allocate a protection domain",
                                              [&] { return ibv_alloc_pd(device.context()); }));
   if (is_advising()) FV_TRY(domain->add_parent(device));
+  if (device.quirks().advises_shared_heap_pages && foreign_tracking_active()) {
+    FV_WARN(FI_LOG_DOMAIN,
+            "the driver of %s hides parts of the heap from a child while libibverbs tracks forks: "
+            "use Linux 5.13 or later, and unset RDMAV_FORK_SAFE",
+            device.name().c_str());
+  }
   return domain;
 }
 

@@ -10,6 +10,7 @@
 
 #include "base/socket_address.hpp"
 #include "base/ud_address.hpp"
+#include "verbs/quirks.hpp"
 
 namespace forkverbs::provider {
 
@@ -31,6 +32,7 @@ struct Port {
   std::string fabric_name;
   bool is_iwarp = false;
   ibv_device_attr device{};
+  verbs::Quirks quirks;
   InlineLimits inline_limits;
   std::optional<fi_pci_attr> pci;
 

@@ -116,6 +116,11 @@ Answer<Offer> rdm_offer(const Port& port) {
         "native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
         port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
   }
+  if (port.quirks.crashes_on_srq_flush) {
+    return FV_REFUSE(
+        "this driver crashes when a link on a shared receive queue fails: use rdma-core 64 or later, or "
+        "FI_PROVIDER=\"forkverbs;ofi_rxm\"");
+  }
   Offer offer = common_offer(port, FI_EP_RDM);
   offer.max_tx_size = offer.max_rx_size = rdm::max_transmits;
   offer.max_tx_iov = offer.max_rx_iov = rdm::max_parts;

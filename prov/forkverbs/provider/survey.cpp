@@ -204,6 +204,7 @@ class Surveyor {
               .fabric_name = fabric_name(device),
               .is_iwarp = device.is_iwarp(),
               .device = device.limits(),
+              .quirks = device.quirks(),
               .inline_limits = inline_limits(device),
               .pci = find_pci_address(*device.context()->device),
               .number = number,

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/link_table.hpp"
 
-#include <bit>
-
 #include "base/settings.hpp"
 #include "rdm/engine.hpp"
 
@@ -37,7 +35,7 @@ Result<Link*> LinkTable::make(PeerRef peer) noexcept {
 
 Status LinkTable::create_queue_pair(Link& link) noexcept {
   const size_t completions = ReceivePool::max_slots + shared_room + size() * (SendRing::own_share + 1);
-  engine_.cq.grow(std::bit_ceil(completions + 1) - 1);
+  engine_.cq.grow(completions);
 
   constexpr size_t longest_inline = sizeof(wire::Header) + wire::max_message_prefix + max_inject;
   ibv_qp_cap capacity{
@@ -47,6 +45,7 @@ Status LinkTable::create_queue_pair(Link& link) noexcept {
   FV_TRY(link.qp.create(engine_.domain, engine_.cq.get(), engine_.cq.get(), engine_.receive_pool.srq(),
                         capacity));
   link.qp_number = link.qp.get()->qp_num;
+  if (engine_.domain.device().quirks().flushes_finished_sends) link.ring.signal_all();
   link.inline_limit = std::min<uint32_t>(capacity.max_inline_data, Doorbell::max_inline);
   constexpr size_t longest_head = longest_inline - max_inject;
   if (link.inline_limit >= longest_head)

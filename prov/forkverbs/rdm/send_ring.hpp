@@ -33,6 +33,8 @@ class SendRing {
 
   void set_slot(uint32_t slot) noexcept { id_base_ = slot << 1U | 1U; }
 
+  void signal_all() noexcept { signal_interval_ = 1; }
+
   uint32_t size() const noexcept { return tail_ - head_; }
   bool empty() const noexcept { return head_ == tail_; }
   // Whether a completion will come that empties it.
@@ -44,7 +46,7 @@ class SendRing {
   // Records a request that is about to be posted, and signals it if that is wanted or due.
   void push(ibv_send_wr& request, const Posted& posted, bool signalled) noexcept {
     request.wr_id = uint64_t{tail_} << 32U | id_base_;
-    if (signalled || ++unsignalled_ == signal_interval) {
+    if (signalled || ++unsignalled_ == signal_interval_) {
       request.send_flags |= IBV_SEND_SIGNALED;
       unsignalled_ = 0;
     }
@@ -70,13 +72,14 @@ class SendRing {
   Posted pop() noexcept { return entries_[head_++ % entries_.size()]; }
 
  private:
-  static constexpr uint32_t signal_interval = 16;
-  static_assert(signal_interval < own_share);
+  static constexpr uint32_t usual_signal_interval = 16;
+  static_assert(usual_signal_interval < own_share);
 
   uint32_t head_ = 0;
   uint32_t tail_ = 0;
   uint32_t allowance_ = 0;
   uint32_t unsignalled_ = 0;
+  uint32_t signal_interval_ = usual_signal_interval;
   uint32_t id_base_ = 0;
   // With room beyond the depth for the marker of a link that closes.
   std::array<Posted, 128> entries_;

@@ -94,7 +94,13 @@ Status Device::start() noexcept {
   FV_TRY(command_fd_.assign(context_->cmd_fd));
   FV_TRY(event_fd_.assign(context_->async_fd));
   FV_TRY(event_fd_.make_nonblocking());
-  return control_call("query the device", [&] { return ibv_query_device(context(), &limits_); });
+  FV_TRY(control_call("query the device", [&] { return ibv_query_device(context(), &limits_); }));
+  quirks_ = quirks_of(limits_);
+  if (quirks_.adds_wrongly && std::exchange(limits_.atomic_cap, IBV_ATOMIC_NONE) != IBV_ATOMIC_NONE) {
+    FV_INFO(FI_LOG_DOMAIN, "the driver of %s adds wrongly, so MSG has no atomics: use rdma-core 47 or later",
+            name_.c_str());
+  }
+  return {};
 }
 
 Result<ibv_port_attr> Device::query_port(uint8_t port) const noexcept {

@@ -9,6 +9,7 @@
 
 #include "process/descriptor.hpp"
 #include "verbs/handle.hpp"
+#include "verbs/quirks.hpp"
 
 namespace forkverbs::verbs {
 
@@ -43,6 +44,7 @@ class Device {
   const std::string& name() const noexcept { return name_; }
   ibv_context* context() const noexcept { return context_.get(); }
   const ibv_device_attr& limits() const noexcept { return limits_; }
+  const Quirks& quirks() const noexcept { return quirks_; }
   bool is_iwarp() const noexcept { return context_->device->transport_type == IBV_TRANSPORT_IWARP; }
   Result<ibv_port_attr> query_port(uint8_t port) const noexcept;
 
@@ -67,6 +69,7 @@ class Device {
   process::Descriptor command_fd_{process::Descriptor::Kind::device};
   process::Descriptor event_fd_{process::Descriptor::Kind::borrowed};
   ibv_device_attr limits_{};
+  Quirks quirks_;
   std::atomic<uint64_t> fault_count_{0};
   std::atomic<bool> dead_{false};
 };

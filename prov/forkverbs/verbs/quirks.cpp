@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "verbs/quirks.hpp"
+
+#include "base/mappings.hpp"
+#include "base/text.hpp"
+
+namespace forkverbs::verbs {
+namespace {
+
+constexpr uint32_t broadcom = 0x14e4;
+constexpr uint32_t intel = 0x8086;
+
+std::optional<unsigned> loaded_rdma_core_release() noexcept {
+  ProcLines lines{"/proc/self/maps"};
+  while (const auto line = lines.next()) {
+    if (const auto release = rdma_core_release_in(*line)) return release;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<unsigned> rdma_core_release_in(std::string_view path) noexcept {
+  constexpr std::string_view stem = "/libibverbs.so.1.";
+  const size_t start = path.rfind(stem);
+  if (start == std::string_view::npos) return std::nullopt;
+  path.remove_prefix(start + stem.size());
+  take_field(path, '.');
+  return parse_number<unsigned>(take_field(path, '.'));
+}
+
+Quirks quirks_of(const ibv_device_attr& device, std::optional<unsigned> rdma_core_release) noexcept {
+  const unsigned release = rdma_core_release.value_or(0);
+  switch (device.vendor_id) {
+    case broadcom:
+      return {
+          .crashes_on_srq_flush = release < 64, .adds_wrongly = release < 47, .flushes_finished_sends = true};
+    case intel:
+      return {.flushes_finished_sends = true, .polls_stop_at_flush = true, .advises_shared_heap_pages = true};
+    default: return {};
+  }
+}
+
+Quirks quirks_of(const ibv_device_attr& device) noexcept {
+  return quirks_of(device, device.vendor_id == broadcom ? loaded_rdma_core_release() : std::nullopt);
+}
+
+}  // namespace forkverbs::verbs

@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <optional>
+#include <string_view>
+
+namespace forkverbs::verbs {
+
+// What a device's driver does that no query reveals, as its source in rdma-core shows.
+struct Quirks {
+  // Polling crashes once a queue pair on an SRQ has failed.
+  bool crashes_on_srq_flush = false;
+  // Fetch-and-add uses a stale operand.
+  bool adds_wrongly = false;
+  // A flush fails every request that has had no completion, unsignalled ones that succeeded included.
+  bool flushes_finished_sends = false;
+  // A poll stops short at each flushed work queue, though completions may wait behind it.
+  bool polls_stop_at_flush = false;
+  // libibverbs' fork tracking, when it is on, takes whole pages of the heap from a child.
+  bool advises_shared_heap_pages = false;
+};
+
+// An unknown release of rdma-core counts as an old one.
+Quirks quirks_of(const ibv_device_attr& device, std::optional<unsigned> rdma_core_release) noexcept;
+Quirks quirks_of(const ibv_device_attr& device) noexcept;
+
+// From the name of libibverbs' file, such as libibverbs.so.1.14.44.0, since no call tells it.
+std::optional<unsigned> rdma_core_release_in(std::string_view path) noexcept;
+
+}  // namespace forkverbs::verbs
