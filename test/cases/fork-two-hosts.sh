@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# full-runs-on: 5.10+6.12
+# runs-on: 5.10+6.12
 # time-limit: 300
 # The fork suite, with its server on another host and another kernel.
 # shellcheck source=test/cases/lib/fork-suite.sh

@@ -62,7 +62,12 @@ using Phase = int (*)(Route&, Fault&);
 
 int connecting(Route& route, Fault& fault) {
   fault.silence();
-  route.start_order(Kind::idle);
+  try {
+    route.start_order(Kind::idle);
+  } catch (const Failure& failure) {
+    if (failure.code() != FI_ENETUNREACH) throw;
+    return failure.code();
+  }
   route.linger(0.5);
   fault.strike();
   return route.finish_order();
@@ -161,6 +166,14 @@ void cut(Phase phase, Site& site, const Channel& runner) {
   route.insist(Kind::idle);
 }
 
+// The runner's command takes our own interface down, so that no peer carries on. There is no way back:
+// Soft-RoCE fails the kernel's management queue pair for good at the first packet that has no route.
+void downed(Phase phase, Site& site, const Channel& runner) {
+  Route route(site, remote_peer());
+  Command fault(runner);
+  expect_error(phase, route, fault);
+}
+
 // The runner's command removes the device. The peer is stopped, or its own failure could be what we hear of.
 void removed(Phase phase, Site& site, const Channel& runner) {
   class Removal : public Fault {
@@ -186,7 +199,8 @@ void removed(Phase phase, Site& site, const Channel& runner) {
 }  // namespace
 
 void add_lost_peers(Scenarios& scenarios) {
-  for (const auto& way : {std::pair{"killed/", &killed}, {"cut/", &cut}, {"removed/", &removed}}) {
+  for (const auto& way :
+       {std::pair{"killed/", &killed}, {"cut/", &cut}, {"downed/", &downed}, {"removed/", &removed}}) {
     for (const auto& phase : {std::pair{"connecting", &connecting},
                               {"eager-stream", &eager_stream},
                               {"rma", &rma},

@@ -28,8 +28,10 @@ wire::Standing standing_of(const Peer& peer) noexcept {
 }
 
 void refuse(link::CmId& request, wire::Reason reason) noexcept {
-  // Destroying the id rejects it anyway.
-  static_cast<void>(request.reject(bytes_of(wire::Refusal{.reason = reason})));
+  const wire::Refusal refusal{.reason = reason};
+  const process::RdmaCoreSection section;
+  // It fails if the caller has withdrawn, which is no fault. Destroying the id rejects it anyway.
+  rdma_reject(request.get(), &refusal, sizeof refusal);
 }
 
 void explain_mismatch(const SocketAddress& peer, wire::Reason reason) noexcept {
