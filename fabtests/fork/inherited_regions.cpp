@@ -5,6 +5,7 @@
 #include <list>
 #include <string>
 
+#include "fabtests/common/sanitizer.hpp"
 #include "fabtests/fork/probes.hpp"
 #include "fabtests/fork/session.hpp"
 
@@ -52,7 +53,8 @@ void key(const Context& context) {
 
 // Far from where the kernel puts mappings, so that nothing fills the hole that unmapping it leaves.
 char* map_out_of_the_way(size_t size) {
-  const uintptr_t hint = uintptr_t{1} << 36;
+  // ASan keeps the low addresses for itself.
+  const uintptr_t hint = uintptr_t{1} << (FABTESTS_SANITIZED ? 45 : 36);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   void* data =
       mmap(reinterpret_cast<void*>(hint), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "fabtests/common/sanitizer.hpp"
 #include "fabtests/fork/probes.hpp"
 #include "fabtests/fork/session.hpp"
 
@@ -198,6 +199,7 @@ void stress(const Context& context) {
   fork_under_traffic(context, context.forks);
   check_growth("open descriptors", descriptors, open_descriptors().size(), 0);
   check_growth("pinned bytes", pinned, pinned_bytes(), 0);
+  if (FABTESTS_SANITIZED) return;
   check_growth("mappings", mappings, mapping_count(), 16);
   check_growth("bytes of private memory", data, proc_bytes("/proc/self/status", "VmData"), 2048 * kib);
 }

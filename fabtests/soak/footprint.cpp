@@ -4,12 +4,14 @@
 #include <malloc.h>
 
 #include "fabtests/common/failure.hpp"
+#include "fabtests/common/sanitizer.hpp"
 #include "fabtests/fork/probes.hpp"
 
 namespace fabtests {
 
 Footprint Footprint::now() {
   using namespace fork_suite;
+  if (FABTESTS_SANITIZED) return {.pinned = pinned_bytes(), .descriptors = open_descriptors().size()};
   const struct mallinfo2 heap = mallinfo2();
   return {.heap = heap.uordblks + heap.hblkhd,
           .resident = proc_bytes("/proc/self/status", "RssAnon"),

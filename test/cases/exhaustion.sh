@@ -21,11 +21,15 @@ exhaust_mappings() {
   exhaust "$@"
 }
 
-step "allocations" exhaust -n "$(sized 23 1)" 'allocations/*'
-# Without any memory a transfer waits, so these steps make none.
-step "heap" exhaust -n "$(sized 23 1)" heap/{discover,open,fork,close}/\*
 step "rdma-core calls" exhaust -n "$(sized 7 1)" 'calls/*'
 step "descriptors" exhaust -n "$(sized 5 1)" 'descriptors/[or]*'
 step "locked memory" exhaust -n "$(sized 7 1)" 'locked-memory/[otr]*'
-step "mappings" exhaust_mappings -n "$(sized 7 1)" 'mappings/[ofr]*'
+if [[ -n ${FORKVERBS_TEST_SANITIZED:-} ]]; then
+  step "memory and mappings" skip "a sanitizer owns the allocator, and gives up when it cannot map"
+else
+  step "allocations" exhaust -n "$(sized 23 1)" 'allocations/*'
+  # Without any memory a transfer waits, so these steps make none.
+  step "heap" exhaust -n "$(sized 23 1)" heap/{discover,open,fork,close}/\*
+  step "mappings" exhaust_mappings -n "$(sized 7 1)" 'mappings/[ofr]*'
+fi
 finish

@@ -8,11 +8,7 @@
 #include <cerrno>
 #include <type_traits>
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define OWNS_MALLOC 0
-#else
-#define OWNS_MALLOC 1
-#endif
+#include "fabtests/common/sanitizer.hpp"
 
 namespace faults {
 namespace {
@@ -67,7 +63,7 @@ void* allocate_or_fail(Allocate allocate) {
 }  // namespace
 
 bool can_fail(Calls calls) {
-  return OWNS_MALLOC != 0 || calls != Calls::allocations;
+  return FABTESTS_SANITIZED == 0 || calls != Calls::allocations;
 }
 
 void fail_nth(Calls calls, size_t n) {
@@ -98,7 +94,7 @@ long live_allocations() {
 #pragma GCC visibility push(default)
 extern "C" {
 
-#if OWNS_MALLOC
+#if !FABTESTS_SANITIZED
 void* __libc_malloc(size_t);
 void* __libc_calloc(size_t, size_t);
 void* __libc_realloc(void*, size_t);

@@ -20,6 +20,8 @@ counts_are() {
 run_suite() {
   local log=$TMPDIR/suite.log options=(-p "$1" -e "$2" -s "$FORKVERBS_TEST_ADDRESS") before passed failed skipped
   [[ ${FORKVERBS_TEST_FULL:-0} == 0 ]] || options+=(--full)
+  # A sanitizer's malloc has no huge pages.
+  [[ -z ${FORKVERBS_TEST_SANITIZED:-} ]] || options+=(-x memory/huge-heap)
   if [[ -n ${FORKVERBS_TEST_GUEST:-} ]]; then
     options+=(--exclusive)
     before=$(resource_counts)

@@ -1,0 +1,13 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# full-runs-on: 6.12
+# time-limit: 300
+# The tests that use threads, gathered for scripts/sanitize. Other cases run them too.
+# shellcheck source=test/cases/lib/fork-suite.sh
+. "$(dirname "$0")/lib/fork-suite.sh"
+
+for program in discovery memory msg rdm; do
+  step "$program" "$FORKVERBS_BUILD/test/device/${program}_tests" --gtest_filter='*Thread*:*Automatic*' --gtest_brief=1
+done
+for type in msg rdm; do run_suite forkverbs $type -t 'thread/*'; done
+finish
