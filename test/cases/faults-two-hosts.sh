@@ -9,7 +9,7 @@
 need_guest
 tests=$FORKVERBS_BUILD/test/faults/fault_tests
 # The kernel takes 100 s to give up on a MSG connection to a silent host.
-cuts=('cut/[erl]*' "$(sized 'cut/connecting/rdm/*' 'cut/connecting/*')")
+cuts=('cut/[eirl]*' "$(sized 'cut/connecting/rdm/*' 'cut/connecting/*')")
 # Every scenario has a peer of its own over there, found by its place in the list.
 on-peer "$tests" -P -p 7100 'lossy/*' &
 on-peer "$tests" -P -p 7200 "${cuts[@]}" &

@@ -35,12 +35,12 @@ wrong_includes_are_seen() {
 
 only_process_knows_the_process() {
   cd "$FORKVERBS_SOURCE/prov/forkverbs"
-  if grep -rnE --include='*.[ch]pp' --exclude-dir=process '^[^/]*\b(getpid|pthread_atfork)\s*\(' .; then
+  if grep -rnE --include='*.[ch]pp' --exclude-dir=process '^[^/]*\b(getpid|pthread_atfork|getaddrinfo)\s*\(' .; then
     fail "only process/ may call these"
   fi
 }
 
 step "includes follow the folder order" includes_are_in_order
 step "a wrong include would be seen" wrong_includes_are_seen
-step "only process/ calls getpid or pthread_atfork" only_process_knows_the_process
+step "only process/ calls getpid, pthread_atfork or getaddrinfo" only_process_knows_the_process
 finish

@@ -24,6 +24,11 @@ withholds() {
   grep "use rdma-core $1" <<<"$output"
 }
 
+lacks_shared_receives() {
+  withholds 64 -t FI_EP_RDM
+  PICKY_VENDOR=0x14e4 LD_PRELOAD=$driver fi_info -v -p forkverbs -t FI_EP_MSG | grep 'max_ep_srx_ctx: 0$'
+}
+
 readonly rdm_filter='Messages.EverySmallSize:Messages.Empty*:Messages.*Inject*:Messages.More*:Rma.EveryForm*'
 step "msg" run_tests msg_tests '*EveryFormOfSend*/Safe:*EveryFormOfWrite*/Safe'
 step "an empty read" run_tests msg_tests '*AnEmptyRead*/Safe'
@@ -33,6 +38,6 @@ step "rdm" run_tests rdm_tests "$rdm_filter"
 PICKY_VENDOR=0x8086 step "msg as Intel" run_tests msg_tests '*EveryFormOfSend*/Safe'
 PICKY_VENDOR=0x8086 step "a shutdown as Intel" run_tests msg_tests '*WhatArrivedBefore*/Safe'
 PICKY_VENDOR=0x8086 step "rdm as Intel" run_tests rdm_tests "$rdm_filter"
-step "no native RDM on an old bnxt_re" withholds 64 -t FI_EP_RDM
+step "no native RDM or shared receives on an old bnxt_re" lacks_shared_receives
 step "no atomics on an old bnxt_re" withholds 47 -t FI_EP_MSG -c FI_ATOMIC
 finish

@@ -170,6 +170,34 @@ TEST_F(MsgConnections, ARequestThatIsDroppedIsRefusedAndItsHandleIsStale) {
   EXPECT_EQ(next_notice(second.eq()).error, FI_ECONNREFUSED);
 }
 
+// The kernel counts only the requests that it still holds, and another object of the EQ may take them from
+// it.
+TEST_F(MsgConnections, RequestsThatAreNotReadStayWithinTheBacklog) {
+  const Fid<fid_eq> eq = open_eq(domain.fabric());
+  fid_pep* opened = nullptr;
+  check(fi_passive_ep(domain.fabric(), &domain.info(), &opened, nullptr), "fi_passive_ep");
+  const Fid<fid_pep> listener(opened);
+  int backlog = 2;
+  check(fi_control(&listener->fid, FI_BACKLOG, &backlog), "FI_BACKLOG");
+  check(fi_pep_bind(listener.get(), &eq->fid, 0), "fi_pep_bind");
+  check(fi_listen(listener.get()), "fi_listen");
+
+  std::vector<Endpoint> callers;
+  fid* waitable = &eq->fid;
+  for (int i = 0; i <= backlog; ++i) {
+    const Endpoint& caller = callers.emplace_back(start_connect(domain, name_of(&listener->fid)));
+    for (const Deadline end(0.5); !end.expired(); usleep(10'000)) {
+      fi_trywait(domain.fabric(), &waitable, 1);
+      // Peeking lets the connection advance, and leaves its outcome to be read.
+      uint32_t type = 0;
+      fi_eq_cm_entry entry{};
+      fi_eq_read(caller.eq(), &type, &entry, sizeof entry, FI_PEEK);
+    }
+  }
+  EXPECT_EQ(next_notice(callers.back().eq()).error, FI_ECONNREFUSED);
+  for (int i = 0; i < backlog; ++i) EXPECT_EQ(next_notice(eq.get()).type, FI_CONNREQ);
+}
+
 TEST_F(MsgConnections, DataThatDoesNotFitTheReadersBufferIsCutShort) {
   const Listener listener(domain);
   const Endpoint client = connect_with(domain, listener.name(), "greeting");

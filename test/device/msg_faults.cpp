@@ -9,13 +9,15 @@
 namespace {
 
 ibv_qp* newest_queue_pair = nullptr;
+ibv_qp* previous_queue_pair = nullptr;
 
 }  // namespace
 
 // Stands between the plugin and libibverbs, so that a test can harm a queue pair behind the provider's back.
 extern "C" [[gnu::visibility("default")]] ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
   const auto real = reinterpret_cast<decltype(&ibv_create_qp)>(dlsym(RTLD_NEXT, "ibv_create_qp"));
-  return newest_queue_pair = real(pd, attributes);
+  previous_queue_pair = std::exchange(newest_queue_pair, real(pd, attributes));
+  return newest_queue_pair;
 }
 
 namespace msg_test {
@@ -55,6 +57,25 @@ TEST_F(MsgFaults, AReceiveFromAVanishedPeerFails) {
   EXPECT_EQ(next_completion(pair.client.rx.get()).err, FI_ECANCELED);
   EXPECT_EQ(next_notice(pair.client.eq.get()).type, FI_SHUTDOWN);
   EXPECT_TRUE(is_quiet(pair.client.tx.get()));
+}
+
+TEST_F(MsgFaults, AnEndpointWithSharedReceivesHearsOfAVanishedPeer) {
+  fi_rx_attr attributes = *domain.info().rx_attr;
+  fid_ep* opened = nullptr;
+  check(fi_srx_context(domain.get(), &attributes, &opened, nullptr), "fi_srx_context");
+  const Fid<fid_ep> shared(opened);
+  const BarePair pair(domain, {.shared_receive = shared.get()});
+  check(fi_recv(shared.get(), buffer.data(), 8, buffer.slice().desc, 0, &buffer), "fi_recv");
+  ibv_qp_attr silent{.qp_state = IBV_QPS_ERR};
+  ASSERT_EQ(ibv_modify_qp(previous_queue_pair, &silent, IBV_QP_STATE), 0);
+  uint32_t type = 0;
+  fi_eq_cm_entry entry{};
+  for (const Deadline deadline(60);
+       fi_eq_sread(pair.server.eq.get(), &type, &entry, sizeof entry, 10, 0) < 0;) {
+    ASSERT_TRUE(is_quiet(pair.server.rx.get()));
+    ASSERT_FALSE(deadline.expired());
+  }
+  EXPECT_EQ(type, FI_SHUTDOWN);
 }
 
 TEST_F(MsgFaults, AProbedPeerThatIsAliveNoticesNothing) {

@@ -100,6 +100,39 @@ TEST_F(Load, ThreadsShareTwoEndpoints) {
 // Run with FI_FORKVERBS_UNEXPECTED_LIMIT at 64 KiB.
 using SmallUnexpectedLimit = RdmPair;
 
+TEST_F(SmallUnexpectedLimit, ANewSenderIsHeldFromItsFirstMessage) {
+  ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
+  for (int i = 0; i < 30; ++i) a.send(b, {.size = eager_size, .tag = 1});
+  flush(a, b);
+  Node& newcomer = add();
+  Transfer& sent = newcomer.send(b, {.size = eager_size, .tag = 2});
+  flush(newcomer, b);
+  EXPECT_TRUE(sent.completions.empty());
+  expect_delivered(sent, b.receive({.size = eager_size, .tag = 2}));
+}
+
+TEST_F(SmallUnexpectedLimit, RemoteCqDataThatNobodyReadsHoldsItsSenderBack) {
+  ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
+  constexpr size_t writes = 1500;
+  Node& target = add({.progress = FI_PROGRESS_AUTO});
+  const fabtests::RemoteSlice window = target.window(8).remote();
+  exchange(a, target);
+  target.paused = true;
+  const auto write = [&](uint64_t data) {
+    return fi_inject_writedata(a.ep(), &data, sizeof data, data, a.address_of(target), window.address,
+                               window.key);
+  };
+  size_t written = 0;
+  for (fabtests::Deadline quiet(2); written < writes && !quiet.expired(); sched_yield()) {
+    if (write(written) != 0) continue;
+    ++written;
+    quiet = fabtests::Deadline(2);
+  }
+  EXPECT_LT(written, writes);
+  target.paused = false;
+  for (size_t i = 0; i < written; ++i) ASSERT_EQ(next_event(target).data, i);
+}
+
 TEST_F(SmallUnexpectedLimit, SendersKeepTheRestAndNothingStalls) {
   ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
   for (int round = 0; round < 2; ++round) {

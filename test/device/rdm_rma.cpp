@@ -134,6 +134,18 @@ TEST_F(Rma, RemoteCqDataFollowsTheBytesAndTakesNoReceive) {
   EXPECT_TRUE(bystander.completions.empty());
 }
 
+TEST_F(Rma, AnEndpointWithoutRmaReportsNoRemoteCqData) {
+  Node& plain = add({.caps = FI_TAGGED | FI_MSG, .sibling = &b});
+  const fabtests::RemoteSlice window = b.window(8).remote();
+  const uint64_t word = 0;
+  a.post([&] {
+    return fi_inject_writedata(a.ep(), &word, sizeof word, 1, a.address_of(plain), window.address,
+                               window.key);
+  });
+  flush(a, plain);
+  EXPECT_TRUE(plain.events.empty());
+}
+
 TEST_F(Rma, AWriteIsInPlaceBeforeALaterMessageArrives) {
   for (const size_t size : {rendezvous_size, inline_size, eager_size}) {
     Transfer& window = b.window(size);

@@ -132,6 +132,21 @@ int large_receive(Route& route, Fault& fault) {
   return await_asleep(route.endpoint(), receive, "the receive to fail");
 }
 
+// On RDM, the sender has no credit, nothing queued and nothing on the wire when the fault comes.
+int injects(Route& route, Fault& fault) {
+  constexpr double frozen_seconds = 20;
+  route.insist(Kind::freeze, frozen_seconds);
+  const auto inject = [&] { return fi_inject(route.endpoint().get(), "inject", 6, route.peer()); };
+  for (int i = 0; i < 200 && inject() == 0;) ++i;
+  route.linger(0.5);
+  fault.strike();
+  for (const Deadline deadline; !deadline.expired(); route.linger(0.1)) {
+    if (const ssize_t result = inject(); result != 0 && result != -FI_EAGAIN)
+      return static_cast<int>(-result);
+  }
+  return FI_EAGAIN;
+}
+
 void expect_error(Phase phase, Route& route, Fault& fault) {
   const int error = phase(route, fault);
   require(error != 0, "it succeeded");
@@ -203,6 +218,7 @@ void add_lost_peers(Scenarios& scenarios) {
        {std::pair{"killed/", &killed}, {"cut/", &cut}, {"downed/", &downed}, {"removed/", &removed}}) {
     for (const auto& phase : {std::pair{"connecting", &connecting},
                               {"eager-stream", &eager_stream},
+                              {"injects", &injects},
                               {"rma", &rma},
                               {"large-send", &large_send},
                               {"large-receive", &large_receive}}) {

@@ -71,6 +71,7 @@ class Peer {
       check(fi_send(endpoint().get(), data.data, data.size, data.desc, client_, nullptr), "fi_send");
     }
     send_report();
+    if (order_.kind == Kind::freeze) sleep(static_cast<unsigned>(order_.seconds));
   }
 
   // Whether it arrives is for the client to judge. The next order may come before it completes.

@@ -18,6 +18,7 @@ struct Order {
     weigh,   // report the footprint
     absorb,  // receive whatever comes
     offer,   // on RDM, send a large message
+    freeze,  // make no progress for `seconds`
     stall,   // post nothing for `seconds`, then check a stream that an empty message ends, and report again
   };
   Kind kind = Kind::idle;

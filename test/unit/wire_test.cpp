@@ -40,7 +40,8 @@ TEST(Wire, GoldenNumbers) {
   EXPECT_EQ(numbers(Type::message, Type::start, Type::more, Type::announce, Type::data, Type::atomic,
                     Type::written, Type::was_read, Type::key_query, Type::credit, Type::done, Type::clear),
             numbers(1, 2, 3, 4, 5, 6, 7, 8, 9, 128, 129, 130));
-  EXPECT_EQ(numbers(tagged_flag, data_flag, hold_flag, wants_rma_notices), numbers(1, 2, 4, 1));
+  EXPECT_EQ(numbers(tagged_flag, data_flag, hold_flag, wants_rma_notices, starts_held),
+            numbers(1, 2, 4, 1, 2));
   EXPECT_EQ(numbers(Verdict::success, Verdict::denied, Verdict::invalid), numbers(0, 1, 2));
   EXPECT_EQ(
       numbers(Reason::no_common_version, Reason::foreign, Reason::crossed, Reason::duplicate, Reason::busy),

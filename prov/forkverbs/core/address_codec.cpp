@@ -12,6 +12,8 @@
 #include "base/log.hpp"
 #include "core/object.hpp"
 
+#include "process/resolver.hpp"
+
 namespace forkverbs::core {
 namespace {
 
@@ -53,7 +55,7 @@ SocketAddress::Text text(const void* address) noexcept {
 Result<SocketAddress> look_up(int family, const char* node, const char* service, int flags) noexcept {
   const addrinfo hints{.ai_flags = flags, .ai_family = family, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (getaddrinfo(node, service, &hints, &found) != 0) return fail(FI_EADDRNOTAVAIL);
+  if (process::look_up_name(node, service, hints, found) != 0) return fail(FI_EADDRNOTAVAIL);
   const auto address = SocketAddress::from(found->ai_addr, found->ai_addrlen);
   freeaddrinfo(found);
   if (!address) return fail(FI_EADDRNOTAVAIL);

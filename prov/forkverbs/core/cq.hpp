@@ -62,6 +62,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
     ops = &own_operations_;
   }
   bool is_empty() const noexcept { return entries_.empty(); }
+  size_t unread() const noexcept { return entries_.size(); }
   using Pollable::sources;
 
   // What read() does after it has driven the sources.

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/text.hpp"
@@ -93,6 +94,11 @@ void Eq::post(std::unique_ptr<Event> event) noexcept {
   const std::lock_guard guard{lock_};
   if (events_.empty()) wait_.wake();
   events_.push_back(*event.release());
+}
+
+size_t Eq::count_events_of(const struct fid& subject) noexcept {
+  const std::lock_guard guard{lock_};
+  return static_cast<size_t>(std::ranges::count(events_, &subject, &Event::subject));
 }
 
 void Eq::purge(const struct fid& subject) noexcept {

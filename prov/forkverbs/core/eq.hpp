@@ -60,6 +60,8 @@ class Eq final : public Object<fid_eq, FI_CLASS_EQ>, public Waitable {
 
   void post(std::unique_ptr<Event> event) noexcept;
 
+  size_t count_events_of(const struct fid& subject) noexcept;
+
   // Drops the events of an endpoint that is closing.
   void purge(const struct fid& subject) noexcept;
 

@@ -233,7 +233,8 @@ void QueueEndpoint::tend(bool round_is_due) noexcept {
   // A host that vanishes says nothing, and a receive would wait for it for ever.
   if (!round_is_due || !may_probe_) return;
   const bool is_silent = std::exchange(serial_at_last_round_, receives_.serial()) == receives_.serial();
-  if (!is_silent || receives_.outstanding() == 0) return;
+  // Shared receives say nothing of this peer, so such an endpoint probes in every round.
+  if (!shared_ && (!is_silent || receives_.outstanding() == 0)) return;
   reapers_[0]->drain();
   sends_.probe();
 }

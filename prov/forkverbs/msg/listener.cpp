@@ -154,6 +154,9 @@ void Listener::handle(link::CmEvent& event) noexcept {
 }
 
 Status Listener::announce(link::CmEvent& event) {
+  // The kernel's backlog no longer counts a request that waits in the EQ.
+  if (eq().count_events_of(fid) >= static_cast<size_t>(backlog_ != 0 ? backlog_ : default_backlog))
+    return fail(FI_EBUSY);
   auto announcement = std::make_unique<core::Eq::Event>();
   announcement->type = FI_CONNREQ;
   const Bytes data = decode_request(event.data(), event.request.local_address().family());

@@ -12,7 +12,7 @@ namespace forkverbs::process {
 
 // Every lock of the provider, in the order of taking. A fork takes them all, so a child inherits none held.
 enum class Rank {
-  resolver,     // our name lookups, since the C library's resolver has locks that a child would inherit held
+  resolver,     // looking up host names
   control,      // opening, binding, reviving and closing objects
   domain,       // one per domain: its data path
   events,       // one per event queue

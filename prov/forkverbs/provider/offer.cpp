@@ -111,15 +111,15 @@ Answer<Offer> dgram_offer(const Port& port, const Settings& chosen) {
 }
 
 Answer<Offer> rdm_offer(const Port& port) {
-  if (port.is_iwarp || port.device.max_srq <= 0) {
-    return FV_REFUSE(
-        "native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
-        port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
-  }
   if (port.quirks.crashes_on_srq_flush) {
     return FV_REFUSE(
         "this driver crashes when a link on a shared receive queue fails: use rdma-core 64 or later, or "
         "FI_PROVIDER=\"forkverbs;ofi_rxm\"");
+  }
+  if (port.is_iwarp || port.device.max_srq <= 0) {
+    return FV_REFUSE(
+        "native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
+        port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
   }
   Offer offer = common_offer(port, FI_EP_RDM);
   offer.max_tx_size = offer.max_rx_size = rdm::max_transmits;

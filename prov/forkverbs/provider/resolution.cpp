@@ -8,7 +8,7 @@
 
 #include "base/address_forms.hpp"
 #include "base/text.hpp"
-#include "process/locks.hpp"
+#include "process/resolver.hpp"
 #include "provider/abi.hpp"
 #include "provider/interfaces.hpp"
 
@@ -41,8 +41,7 @@ Answer<Side> hinted_side(const char* field, uint32_t format, const void* address
 Answer<Side> look_up(const char* node, const char* service, int lookup_flags) {
   const addrinfo wanted{.ai_flags = lookup_flags, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  const process::Section<process::Rank::resolver> section;
-  if (const int error = getaddrinfo(node, service, &wanted, &first); error != 0) {
+  if (const int error = process::look_up_name(node, service, wanted, first); error != 0) {
     if (error == EAI_MEMORY) throw std::bad_alloc{};
     return FV_REFUSE("cannot resolve \"%s\": %s", node != nullptr ? node : service, gai_strerror(error));
   }

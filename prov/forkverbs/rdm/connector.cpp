@@ -77,8 +77,10 @@ Status Connector::listen() noexcept {
   return {};
 }
 
-wire::Hello Connector::hello_for(const Link& link) const noexcept {
-  return {.flags = engine_.wants_rma_notices ? wire::wants_rma_notices : uint16_t{0},
+wire::Hello Connector::hello_for(Link& link) const noexcept {
+  const bool holds = engine_.receiver.hold_from_the_start(link);
+  return {.flags = static_cast<uint16_t>((engine_.wants_rma_notices ? wire::wants_rma_notices : 0) |
+                                         (holds ? wire::starts_held : 0)),
           .incarnation = incarnation_,
           .attempt = attempts_,
           .slot = link.slot,

@@ -54,7 +54,7 @@ class Connector {
 
   void give_up(Link& link, int error, Prospect prospect) noexcept;
   void note_failure(Peer& peer, int error, Prospect prospect) noexcept;
-  wire::Hello hello_for(const Link& link) const noexcept;
+  wire::Hello hello_for(Link& link) const noexcept;
 
   Engine& engine_;
   link::CmChannel channel_;

@@ -120,6 +120,7 @@ Status Endpoint::enable() {
 // The part of enabling that a child does again.
 Status Endpoint::start() noexcept {
   engine_->peers.use_av(*av_);
+  engine_->is_rma_target = info().caps == 0 || (info().caps & (FI_RMA | FI_ATOMIC)) != 0;
   engine_->wants_rma_notices = (info().caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access();
   Status status = engine_->connector.listen();
   for_each_pollable([&](core::Pollable& pollable) {

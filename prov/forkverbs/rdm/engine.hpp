@@ -50,6 +50,7 @@ class Engine {
   core::Domain& domain;
   Reporter& reporter;
   Inbox& inbox;
+  bool is_rma_target = false;
   bool wants_rma_notices = false;
 
   link::HardwareCq cq;

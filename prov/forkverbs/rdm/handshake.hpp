@@ -13,6 +13,8 @@ inline constexpr uint8_t version = 1;
 
 // The endpoint wants a frame after each RMA that reaches it.
 inline constexpr uint16_t wants_rma_notices = 1;
+// The endpoint already has too many unexpected messages, so even the first must be announced.
+inline constexpr uint16_t starts_held = 2;
 
 // In a request, and in the answer that accepts it.
 struct Hello {

@@ -44,8 +44,8 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   uint32_t qp_number = 0;
   // The longest frame that goes inline.
   uint32_t inline_limit = 0;
-  // The longest payload that goes inline, whatever precedes it.
-  size_t plain_limit = 0;
+  // A payload shorter than this goes inline, whatever precedes it.
+  size_t plain_bound = 0;
   State state = State::resolving;
   // The peer has asked that every message be announced.
   bool is_held = false;

@@ -49,7 +49,7 @@ Status LinkTable::create_queue_pair(Link& link) noexcept {
   link.inline_limit = std::min<uint32_t>(capacity.max_inline_data, Doorbell::max_inline);
   constexpr size_t longest_head = longest_inline - max_inject;
   if (link.inline_limit >= longest_head)
-    link.plain_limit = std::min(link.inline_limit - longest_head, max_inject);
+    link.plain_bound = std::min(link.inline_limit - longest_head, max_inject) + 1;
   return {};
 }
 
@@ -58,8 +58,10 @@ void LinkTable::establish(Link& link) noexcept {
   link.quiet_for = 0;
   link.probe = {};
   link.credits.open();
+  link.is_held = (link.peer_hello.flags & wire::starts_held) != 0;
   link.ring.set_allowance(SendRing::own_share);
-  if (link.is_own_echo) return;
+  // The far end of a link to ourselves carries no request, but may owe news of a hold.
+  if (link.is_own_echo) return engine_.sender.pump(link);
 
   Peer& peer = *link.peer;
   if (peer.link != nullptr && peer.link != &link) close(*peer.link, FI_ECONNRESET);
@@ -173,7 +175,9 @@ void LinkTable::tick_established(Link& link) noexcept {
   // It may have stopped for want of memory, which no completion will cure.
   engine_.sender.pump(link);
   if (link.is_broken) return fail(link, FI_EIO);
-  const bool waits = link.awaiting.size() != 0 || link.assembling != nullptr || link.has_work();
+  // A transmit that was turned away for want of credit waits too, though it is in no queue.
+  const bool waits =
+      link.awaiting.size() != 0 || link.assembling != nullptr || link.has_work() || !link.credits.can_spend();
   if (!waits) {
     link.quiet_for = 0;
     link.Hook<Watched>::unlink();

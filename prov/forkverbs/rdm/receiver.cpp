@@ -118,6 +118,13 @@ Arrival* Receiver::keep(Link& link, const Envelope& envelope, size_t bytes) noex
   return arrival;
 }
 
+bool Receiver::hold_from_the_start(Link& link) const noexcept {
+  if (hold_flag_ == 0) return false;
+  link.hold_number = hold_number_;
+  link.kept_despite_hold = wire::window;
+  return true;
+}
+
 // A peer learns of a hold no later than it gets its next credits, so one window is all that it can send.
 bool Receiver::heeds_hold(Link& link) const noexcept {
   if (hold_flag_ == 0) [[likely]]

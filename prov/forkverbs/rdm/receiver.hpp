@@ -11,7 +11,7 @@ class Engine;
 // What became of an arriving frame.
 enum class Outcome {
   handled,
-  later,    // memory has run out, and nothing was changed
+  later,    // there is no room for it, and nothing was changed
   offence,  // the peer has broken the protocol
 };
 
@@ -34,6 +34,9 @@ class Receiver {
 
   // For every frame that we send.
   uint8_t hold_flag() const noexcept { return hold_flag_; }
+
+  // For a link's hello. If there is a hold, the peer may send nothing unannounced.
+  bool hold_from_the_start(Link& link) const noexcept;
 
   Outcome hear_message(Link& link, const Envelope& envelope, wire::Bytes payload) noexcept;
   Outcome hear_start(Link& link, const Envelope& envelope, const wire::Body& body) noexcept;

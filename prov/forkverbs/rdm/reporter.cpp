@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/reporter.hpp"
 
+#include <algorithm>
+
+#include "base/settings.hpp"
+
 namespace forkverbs::rdm {
 
 Status Reporter::bind(core::Counter& bound, uint64_t flags) noexcept {
@@ -26,6 +30,14 @@ void Reporter::transmit_failed(void* context, uint64_t flags, int error, int pro
     tx_cq_->fail({.op_context = context, .flags = flags & core::kind_flags}, error, provider_error);
   }
   if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(false);
+}
+
+bool Reporter::accept_remote_data() noexcept {
+  constexpr size_t least_limit = 1024;
+  constexpr size_t bytes_per_entry = 64;
+  const size_t limit =
+      std::max({least_limit, rx_cq_->attributes().size, settings.unexpected_limit / bytes_per_entry});
+  return (mode_ == Mode::closing || rx_cq_->unread() < limit) && accept_receive();
 }
 
 void Reporter::receive_failed(const fi_cq_tagged_entry& entry, int error, size_t overflow) noexcept {

@@ -65,6 +65,8 @@ class Reporter {
   // The same for receives and remote events, which always hold an entry, since an error is always reported.
   [[nodiscard]] bool accept_receive() noexcept { return rx_cq_->reserve(); }
   [[nodiscard]] bool accept_receive_plainly() noexcept { return rx_cq_->reserve_plainly(); }
+  // Peers alone decide how much remote CQ data comes, so it waits while too many entries are unread.
+  [[nodiscard]] bool accept_remote_data() noexcept;
   void withdraw_receive() noexcept { rx_cq_->unreserve(); }
   void receive_succeeded(const fi_cq_tagged_entry& entry, fi_addr_t source, bool wants_entry) noexcept {
     if (mode_ == Mode::closing) [[unlikely]]

@@ -16,7 +16,7 @@ class Service {
   Service(Engine& engine, Link& link, uint32_t peer_id, size_t reply_length, bool has_cq_data) noexcept
       : engine_{engine}, link_{link}, reply_{engine.operations.make_inbound(link, peer_id)} {
     ready_ = reply_ != nullptr && reply_->payload.allocate(engine.chunks, reply_length) &&
-             (!has_cq_data || engine.reporter.accept_receive());
+             (!has_cq_data || engine.reporter.accept_remote_data());
     holds_entry_ = ready_ && has_cq_data;
     if (!ready_ && reply_ != nullptr) engine.operations.withdraw(*reply_);
   }
@@ -100,6 +100,8 @@ Outcome hear_atomic(Engine& engine, Link& link, uint8_t flags, const wire::Body&
 Outcome hear_notice(Engine& engine, Link& link, const wire::Header& header, const wire::Body& body) noexcept {
   Service service{engine, link, body.details.id, 0, (header.flags & wire::data_flag) != 0};
   if (!service) return Outcome::later;
+  // The key is not checked, since its region may rightly have been closed once the bytes were seen.
+  if (!engine.is_rma_target) return service.answer(Verdict::denied);
   const bool wrote = header.type == wire::Type::written;
   service.report(FI_RMA | (wrote ? FI_REMOTE_WRITE : FI_REMOTE_READ), body.details);
   return service.answer(Verdict::success);

@@ -84,7 +84,7 @@ class InlineMessage {
     return false;
   }
   Link* link = open_link(engine, message.peer);
-  if (link == nullptr || payload.iov_len > link->plain_limit || !link->ring.has_room() ||
+  if (link == nullptr || payload.iov_len >= link->plain_bound || !link->ring.has_room() ||
       !reporter.accept_transmit_plainly(message.flags)) [[unlikely]] {
     return false;
   }

@@ -96,6 +96,12 @@ Status Device::start() noexcept {
   FV_TRY(event_fd_.make_nonblocking());
   FV_TRY(control_call("query the device", [&] { return ibv_query_device(context(), &limits_); }));
   quirks_ = quirks_of(limits_);
+  if (quirks_.crashes_on_srq_flush && std::exchange(limits_.max_srq, 0) != 0) {
+    FV_INFO(FI_LOG_DOMAIN,
+            "the driver of %s crashes when a connection on a shared receive queue fails, so none is offered: "
+            "use rdma-core 64 or later, or turn FI_OFI_RXM_USE_SRX off",
+            name_.c_str());
+  }
   if (quirks_.adds_wrongly && std::exchange(limits_.atomic_cap, IBV_ATOMIC_NONE) != IBV_ATOMIC_NONE) {
     FV_INFO(FI_LOG_DOMAIN, "the driver of %s adds wrongly, so MSG has no atomics: use rdma-core 47 or later",
             name_.c_str());
