@@ -9,5 +9,7 @@
 for program in discovery memory msg rdm; do
   step "$program" "$FORKVERBS_BUILD/test/device/${program}_tests" --gtest_filter='*Thread*:*Automatic*' --gtest_brief=1
 done
+# TSan lets the child of a threaded process start no thread, and the cache needs one.
+export FI_MR_CACHE_MONITOR=disabled
 for type in msg rdm; do run_suite forkverbs $type -t 'thread/*'; done
 finish
