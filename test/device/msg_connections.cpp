@@ -154,6 +154,21 @@ TEST_F(MsgConnections, ClosingCancelsWorkInOrderPurgesEventsAndTellsThePeer) {
   EXPECT_TRUE(is_quiet(pair.server.eq.get()));
 }
 
+// As ofi_rxm does.
+TEST_F(MsgConnections, PostingOnAClosedEndpointWhileItsLastCompletionsAreReadFailsCleanly) {
+  const Buffer buffer(domain, 64);
+  BarePair pair(domain);
+  fid_ep* server = pair.server.ep.get();
+  const auto receive = [&] { return fi_recv(server, buffer.data(), 8, buffer.slice().desc, 0, nullptr); };
+  check(receive(), "fi_recv");
+  check(fi_send(pair.client.ep.get(), buffer.data(), 8, buffer.slice().desc, 0, nullptr), "fi_send");
+  ASSERT_EQ(next_completion(pair.client.tx.get()).err, 0);
+  check(close_fid(pair.server.ep), "fi_close");
+  EXPECT_EQ(next_completion(pair.server.rx.get()).err, 0);
+  EXPECT_EQ(receive(), -FI_ENOSYS);
+  EXPECT_EQ(fi_inject(server, "x", 1, 0), -FI_ENOSYS);
+}
+
 TEST_F(MsgConnections, ARequestThatIsDroppedIsRefusedAndItsHandleIsStale) {
   auto listener = std::make_unique<Listener>(domain);
   const Endpoint first = start_connect(domain, listener->name());

@@ -7,6 +7,7 @@
 #include "base/socket_address.hpp"
 #include "core/member_entry.hpp"
 #include "core/pollable.hpp"
+#include "core/remains.hpp"
 
 namespace forkverbs::core {
 
@@ -78,6 +79,9 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
 
   // A source that several endpoints share and that lasts as long as the CQ, such as a hardware queue.
   std::unique_ptr<Source>& owned_source() noexcept { return owned_source_; }
+
+  // Keeps a closed endpoint's storage until the next such call, or until the CQ closes.
+  void keep(Remains endpoint) noexcept { last_closed_ = std::move(endpoint); }
 
   void abandon(bool torn) noexcept override;
 
@@ -161,6 +165,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   SocketAddress reported_sender_;
   std::unique_ptr<Source> owned_source_;
   fi_ops_cq own_operations_{};
+  Remains last_closed_;
 };
 
 template <class S, class Guard>

@@ -100,6 +100,26 @@ void Endpoint::abandon(bool torn) noexcept {
   QueueEndpoint::abandon(torn);
 }
 
+// ofi_rxm closes a connection, then reads the completions that it left, and for some of those posts on it
+// again. So while there are any, the handle stays valid, and refuses every call.
+int Endpoint::close(struct fid* handle) noexcept {
+  const process::ControlSection section;
+  auto& self = core::object_of<Endpoint>(handle);
+  if (self.in_use()) return -FI_EBUSY;
+  self.domain().abandon_inherited();
+  const Locked guard{self.domain()};
+  core::Cq* const cq = self.rx().cq();
+  fid_ep* const as_handle = &self;
+
+  static_assert(alignof(Endpoint) <= __STDCPP_DEFAULT_NEW_ALIGNMENT__);
+  core::Remains storage{&self};
+  std::destroy_at(&self);
+  if (cq == nullptr || cq->is_empty()) return 0;
+  core::refuse_all(*std::construct_at(as_handle, fid_ep{.fid = {.ops = &core::unsupported_table<fi_ops>}}));
+  cq->keep(std::move(storage));
+  return 0;
+}
+
 Status Endpoint::bind(struct fid* handle, uint64_t flags) {
   if (is_enabled()) return fail(FI_EOPBADSTATE);
   auto* eq = core::object_if<core::Eq>(handle);
@@ -139,7 +159,7 @@ Status Endpoint::shut_down(uint64_t flags) noexcept {
 
 constinit fi_ops Endpoint::fid_operations = [] {
   auto table = core::unsupported<fi_ops>();
-  table.close = Entry::close;
+  table.close = close;
   table.bind = Entry::control<&Endpoint::bind>;
   table.control = Entry::control<&Endpoint::control>;
   return table;

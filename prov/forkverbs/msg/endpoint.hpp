@@ -45,6 +45,7 @@ class Endpoint final : public link::QueueEndpoint {
   Status start() override;
   void handle_trouble() noexcept override;
 
+  static int close(struct fid* handle) noexcept;
   Status bind(struct fid* handle, uint64_t flags);
   int control(int command, void* argument);
   Status set_name(const void* address, size_t length) { return connection_.set_name(address, length); }
