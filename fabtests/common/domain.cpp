@@ -59,7 +59,7 @@ Domain::Domain(Info info, fid_fabric* lent_fabric)
 fi_addr_t Domain::insert(const Address& address) const {
   fi_addr_t peer = FI_ADDR_NOTAVAIL;
   const long inserted = check(fi_av_insert(av(), address.bytes, 1, &peer, 0, nullptr), "fi_av_insert");
-  require(inserted == 1, "fi_av_insert refused the address");
+  if (inserted != 1) fail("fi_av_insert", FI_EADDRNOTAVAIL);
   return peer;
 }
 

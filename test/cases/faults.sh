@@ -13,5 +13,6 @@ export FI_FORKVERBS_UNEXPECTED_LIMIT=262144
 step "killed peers" "$tests" -j 6 'killed/*'
 step "foreign peers" "$tests" bad/{foreign-callers,foreign-listeners,stale-bytes}
 step "slow peers" env FI_FORKVERBS_PEER_TIMEOUT="$(sized 6 20)" "$tests" 'slow/*'
-step "many peers" "$tests" 'restarts/*' all-to-all
+# What waits in malloc's thread cache would pass for growth.
+GLIBC_TUNABLES=glibc.malloc.tcache_count=0 step "many peers" "$tests" 'restarts/*' all-to-all
 finish

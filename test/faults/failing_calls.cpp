@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <type_traits>
 
 #include "fabtests/common/sanitizer.hpp"
@@ -123,6 +124,16 @@ void* realloc(void* old, size_t size) noexcept {
   void* block = faults::allocate_or_fail([=] { return __libc_realloc(old, size != 0 ? size : 1); });
   faults::allocations -= old != nullptr && block != nullptr ? 1 : 0;
   return block;
+}
+// libfabric's fi_getinfo crashes if its own copy of a provider's name fails, so its copies never do.
+char* strdup(const char* text) noexcept {
+  Dl_info caller{};
+  const bool is_spared = dladdr(__builtin_return_address(0), &caller) != 0 &&
+                         std::strstr(caller.dli_fname, "/libfabric.so") != nullptr;
+  const size_t size = std::strlen(text) + 1;
+  void* copy = is_spared ? __libc_malloc(size) : malloc(size);
+  faults::allocations += is_spared && copy != nullptr ? 1 : 0;
+  return copy != nullptr ? static_cast<char*>(std::memcpy(copy, text, size)) : nullptr;
 }
 void free(void* block) noexcept {
   faults::allocations -= block != nullptr ? 1 : 0;
