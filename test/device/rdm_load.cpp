@@ -111,6 +111,19 @@ TEST_F(SmallUnexpectedLimit, ANewSenderIsHeldFromItsFirstMessage) {
   expect_delivered(sent, b.receive({.size = eager_size, .tag = 2}));
 }
 
+TEST_F(SmallUnexpectedLimit, AHoldEndsWithTheSenderThatCausedIt) {
+  ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
+  for (int i = 0; i < 1000; ++i) a.send(b, {.tag = 1, .flags = FI_MATCH_COMPLETE});
+  flush(a, b);
+  a.close();
+  Node& other = add();
+  until("a send that is not held", [&] {
+    const Transfer& sent = other.send(b, {.tag = 2});
+    linger();
+    return !sent.completions.empty();
+  });
+}
+
 TEST_F(SmallUnexpectedLimit, RemoteCqDataThatNobodyReadsHoldsItsSenderBack) {
   ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
   constexpr size_t writes = 1500;

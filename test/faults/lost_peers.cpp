@@ -222,8 +222,10 @@ void add_lost_peers(Scenarios& scenarios) {
                               {"rma", &rma},
                               {"large-send", &large_send},
                               {"large-receive", &large_receive}}) {
-      add_variants(scenarios, std::string(way.first) + phase.first,
-                   [=](Site& site, const Channel& runner) { way.second(phase.second, site, runner); });
+      add_variants(
+          scenarios, std::string(way.first) + phase.first,
+          [=](Site& site, const Channel& runner) { way.second(phase.second, site, runner); },
+          way.second != &downed);
     }
   }
   // Soft-RoCE goes on serving reads while its removal waits for us, so this one can rightly succeed.

@@ -17,13 +17,13 @@ uint64_t next_order_number() {
   return static_cast<uint64_t>(getpid()) << 32 | ++count;
 }
 
-void in_child_after_use(Site& site, const std::function<void()>& body) {
+void in_child_after_use(Site& site, bool device_survives, const std::function<void()>& body) {
   Pair pair(site.domain());
   exchange(pair.client(), pair.server(), 1, 1);
   Child child([&](const Channel&) { body(); });
   child.channel().readable(-1);
   child.join();
-  exchange(pair.client(), pair.server(), 1, 2);
+  if (device_survives) exchange(pair.client(), pair.server(), 1, 2);
 }
 
 }  // namespace
@@ -123,13 +123,14 @@ void Route::linger(double seconds) {
   progress_until(endpoint(), Deadline(seconds), [] { return false; });
 }
 
-void add_variants(Scenarios& scenarios, const std::string& name, const OnSite& body) {
+void add_variants(Scenarios& scenarios, const std::string& name, const OnSite& body, bool device_survives) {
   for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
     for (const bool in_child : {false, true}) {
       scenarios.push_back(
           {name + "/" + type_name(type) + (in_child ? "/child" : "/parent"), [=](const Channel& runner) {
              Site site(options_for(type));
-             in_child ? in_child_after_use(site, [&] { body(site, runner); }) : body(site, runner);
+             in_child ? in_child_after_use(site, device_survives, [&] { body(site, runner); })
+                      : body(site, runner);
            }});
     }
   }

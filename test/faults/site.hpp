@@ -120,6 +120,7 @@ class Route {
 
 // Runs a scenario on a site that this process opened, or in a child that has inherited one after use.
 using OnSite = std::function<void(Site&, const Channel& runner)>;
-void add_variants(Scenarios& scenarios, const std::string& name, const OnSite& body);
+void add_variants(Scenarios& scenarios, const std::string& name, const OnSite& body,
+                  bool device_survives = true);
 
 }  // namespace faults

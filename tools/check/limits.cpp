@@ -64,16 +64,23 @@ void check_huge_pages(Report& report) {
 }
 
 void check_userfaultfd(Report& report) {
-  auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+  // UFFD_USER_MODE_ONLY, which headers before Linux 5.11 lack.
+  constexpr int user_mode_only = 1;
+  auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | user_mode_only));
   if (fd < 0 && errno == EINVAL) fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC));
-  uffdio_api api{.api = UFFD_API, .features = UFFD_FEATURE_EVENT_UNMAP};
+  // As the provider asks.
+  uffdio_api api{.api = UFFD_API,
+                 .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP |
+                             UFFD_FEATURE_PAGEFAULT_FLAG_WP};
   const int error = fd >= 0 && ioctl(fd, UFFDIO_API, &api) == 0 ? 0 : errno;
   if (fd >= 0) close(fd);
   if (error == 0) return report.ok("userfaultfd", "allowed, so registrations can be cached");
   report.note(
       "userfaultfd",
       std::string{"not available ("} + std::strerror(error) + "), so large messages are registered each time",
-      "allow it in the container's seccomp profile, or sysctl vm.unprivileged_userfaultfd=1");
+      error == EINVAL
+          ? "use a kernel whose userfaultfd has write protection"
+          : "allow it in the container's seccomp profile, or sysctl vm.unprivileged_userfaultfd=1");
 }
 
 }  // namespace

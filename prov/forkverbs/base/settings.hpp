@@ -25,7 +25,7 @@ struct Settings {
   size_t inline_size = 256;
   size_t min_rnr_timer = 12;
 
-  // Seconds after which an RDM peer that does not answer counts as dead.
+  // Seconds for which RDM tries to connect to a silent host.
   size_t peer_timeout = 20;
   // Bytes of unexpected payload that an RDM endpoint keeps before senders must hold their own.
   size_t unexpected_limit = size_t{64} << 20;

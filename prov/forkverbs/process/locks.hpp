@@ -16,7 +16,7 @@ enum class Rank {
   control,      // opening, binding, reviving and closing objects
   domain,       // one per domain: its data path
   events,       // one per event queue
-  table,        // one per address vector and key table, which any thread may change
+  table,        // one per key table, which any thread may change
   cache,        // one per registration cache
   rdma_core,    // our control calls into rdma-core, whose own locks know nothing of fork
   tracker,      // the interval tracker

@@ -42,7 +42,7 @@ constexpr std::array numbers{
     Number{"min_rnr_timer", &Settings::min_rnr_timer, 0, 31,
            "InfiniBand code for the wait before a send that found no receive is tried again"},
     Number{"peer_timeout", &Settings::peer_timeout, 1, 86400,
-           "Seconds after which an RDM peer that does not answer counts as dead"},
+           "Seconds for which RDM tries to connect to a silent host; MSG probes at a quarter of it"},
     Number{"unexpected_limit", &Settings::unexpected_limit, 0, SIZE_MAX,
            "Bytes of unexpected messages that an RDM endpoint keeps before senders must hold their own"},
 };

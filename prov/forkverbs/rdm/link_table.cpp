@@ -133,8 +133,10 @@ bool LinkTable::reap() noexcept {
     }
     moved = true;
   }
-  if (moved) engine_.sender.feed_starved();
-  return moved;
+  if (!moved) return false;
+  engine_.sender.feed_starved();
+  engine_.receiver.review_hold();
+  return true;
 }
 
 void LinkTable::destroy(Link& link) noexcept {

@@ -178,6 +178,10 @@ void Receiver::deliver(Arrival& arrival, Receive* receive) noexcept {
     fetch(*inbound);
     engine_.sender.pump(link);
   }
+  review_hold();
+}
+
+void Receiver::review_hold() noexcept {
   if (hold_flag_ != 0 && kept_bytes_ <= settings.unexpected_limit / 2) [[unlikely]]
     end_hold();
 }

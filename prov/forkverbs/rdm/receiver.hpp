@@ -62,6 +62,9 @@ class Receiver {
   // The peer's index in the address vector has changed.
   void relabel(const Peer& peer) noexcept;
 
+  // Ends the hold if enough has gone, as it may have with a link.
+  void review_hold() noexcept;
+
   // Once no link is left.
   void drop_all() noexcept;
 

@@ -20,7 +20,6 @@ class Reporter {
     tx_cq_ = &transmits;
     rx_cq_ = &receives;
   }
-  bool has_queues() const noexcept { return rx_cq_ != nullptr; }
   Status bind(core::Counter& counter, uint64_t flags) noexcept;
   void set_mode(Mode mode) noexcept { mode_ = mode; }
 
