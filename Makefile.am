@@ -15,7 +15,8 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = COPYING README.md debian forkverbs.spec
+EXTRA_DIST = COPYING README.md forkverbs.spec \
+	debian/changelog debian/control debian/copyright debian/rules debian/source/format
 # What scripts/lint needs, beyond AM_CPPFLAGS, to parse every file.
 LINT_CPPFLAGS =
 

@@ -50,11 +50,14 @@ AC_ARG_ENABLE([static-runtime],
 AC_MSG_CHECKING([whether the plugin can carry its own libstdc++])
 saved_LDFLAGS=$LDFLAGS saved_LIBS=$LIBS
 LDFLAGS="$LDFLAGS -shared -fPIC" LIBS="-l:libstdc++.a $LIBS"
+wants_static_runtime=$enable_static_runtime
 AS_IF([test "$enable_static_runtime" != no],
   [AC_LINK_IFELSE([AC_LANG_PROGRAM([[#include <string>]], [[throw std::string(99, 'x');]])],
     [enable_static_runtime=yes], [enable_static_runtime=no])])
 LDFLAGS=$saved_LDFLAGS LIBS=$saved_LIBS
 AC_MSG_RESULT([$enable_static_runtime])
+AS_IF([test "$enable_static_runtime" = no && test "$wants_static_runtime" != no],
+  [AC_MSG_WARN([libstdc++.a (libstdc++-static on RPM systems) is missing: the plugin will not load beside an older libstdc++])])
 AS_IF([test "$enable_static_runtime" = yes],
   [PLUGIN_RUNTIME_LIBS="-l:libstdc++.a -lm"], [PLUGIN_RUNTIME_LIBS="-lstdc++ -lm"])
 AC_SUBST([PLUGIN_RUNTIME_LIBS])
