@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // The registration cache, as an application meets it: through fi_mr_reg on MSG, and unasked on RDM.
 #include <fcntl.h>
+#include <rdma/fi_ext_forkverbs.h>
 
 #include <thread>
 
@@ -18,6 +19,15 @@ void map_at(void* start, size_t length = size) {
   require(
       mmap(start, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == start,
       "mmap");
+}
+
+uint64_t cache_hits(const Domain& domain) {
+  fi_forkverbs_ops* ops = nullptr;
+  check(fi_open_ops(&domain.get()->fid, FI_FORKVERBS_OPS, 0, reinterpret_cast<void**>(&ops), nullptr),
+        "fi_open_ops");
+  fi_forkverbs_status status{.size = sizeof status};
+  check(ops->query(&status), "query");
+  return status.cache_hits;
 }
 
 class Cache : public testing::TestWithParam<fi_ep_type> {
@@ -148,6 +158,22 @@ TEST_P(Cache, IsNotStaleWhenAnotherThreadUnmaps) {
   std::thread{[&] { map_at(memory.data()); }}.join();
   use(memory.data());
   std::thread{[&] { EXPECT_NO_THROW(use(memory.data())); }}.join();
+}
+
+// One thread is given an address while another is still inside munmap for it, and a third just leaving.
+TEST(SharedCache, IsNotStaleWhenThreadsTradeAddresses) {
+  const Domain domain{options_for(FI_EP_MSG)};
+  const uint64_t before = cache_hits(domain);
+  const auto register_new_memory = [&] {
+    for (int i = 0; i < 300; ++i) {
+      const Mapping fresh{page};
+      use_once(domain, fresh.data(), page);
+    }
+  };
+  std::array<std::jthread, 8> threads;
+  for (std::jthread& thread : threads) thread = std::jthread{register_new_memory};
+  for (std::jthread& thread : threads) thread.join();
+  EXPECT_EQ(cache_hits(domain), before);
 }
 
 TEST_P(Cache, DoesNotKeepWhatItCannotWatch) {

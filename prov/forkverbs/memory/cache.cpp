@@ -68,7 +68,7 @@ inline CacheEntry* Cache::find(Range bytes, int access) noexcept {
   if (entry == nullptr) return nullptr;
   if (entry->last_thread != process::this_thread()) [[unlikely]] {
     // The last user may be inside munmap, and this thread may have been given the address already.
-    if (monitor_.load()->has_event_under_way()) {
+    if (monitor_.load()->may_have_event_under_way()) {
       index_.retire(*entry);
       return nullptr;
     }

@@ -28,8 +28,8 @@ class UnmapMonitor {
 
   const UnmapLog& log() const noexcept { return log_; }
 
-  // One system call. An address is free for reuse just before its event reaches the log.
-  bool has_event_under_way() const noexcept { return userfault_.has_event_under_way(); }
+  // At most one system call. An address is free for reuse just before its event reaches the log.
+  bool may_have_event_under_way() const noexcept { return userfault_.may_have_event_under_way(); }
 
  private:
   Status start() noexcept;

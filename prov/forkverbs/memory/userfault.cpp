@@ -8,6 +8,7 @@
 
 #include <span>
 
+#include "base/kernel.hpp"
 #include "base/mappings.hpp"
 
 namespace forkverbs::memory {
@@ -43,6 +44,8 @@ Range range_of(const uffd_msg& event) noexcept {
 
 Status Userfault::open() noexcept {
   FV_TRY(fd_.assign(open_userfaultfd()));
+  // Older ones have a flag, which the first of several events to end takes down.
+  kernel_counts_events_ = kernel_is_at_least("5.15");
   uffdio_api api{.api = UFFD_API,
                  .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP |
                              UFFD_FEATURE_PAGEFAULT_FLAG_WP};
@@ -82,8 +85,9 @@ Range Userfault::widen(Range pages) noexcept {
   return pages;
 }
 
-bool Userfault::has_event_under_way() const noexcept {
-  // The kernel checks for that before it finds the range empty.
+bool Userfault::may_have_event_under_way() const noexcept {
+  if (!kernel_counts_events_) return true;
+  // The kernel checks its count before it finds the range empty.
   uffdio_writeprotect nothing{};
   return ioctl(fd(), UFFDIO_WRITEPROTECT, &nothing) != 0 && errno == EAGAIN;
 }

@@ -24,8 +24,8 @@ class Userfault final : public Marker {
   // Whether the range can be ours, which it then is: it has no file mapping, and no other userfaultfd.
   bool claim(Range pages) const noexcept { return enrol(pages).has_value(); }
 
-  // Whether some thread has changed marked pages, and its event has yet to be read.
-  bool has_event_under_way() const noexcept;
+  // False only if the event of every change to marked pages has been read.
+  bool may_have_event_under_way() const noexcept;
 
   // Moves waiting events to the log. False if the descriptor is no longer usable.
   bool read_events(UnmapLog& log) const noexcept;
@@ -35,6 +35,7 @@ class Userfault final : public Marker {
   Result<uint64_t> enrol(Range pages) const noexcept;
 
   process::Descriptor fd_;
+  bool kernel_counts_events_ = false;
 };
 
 }  // namespace forkverbs::memory

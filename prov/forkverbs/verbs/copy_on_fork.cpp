@@ -7,10 +7,10 @@
 #include <netlink/netlink.h>
 #include <rdma/rdma_netlink.h>
 #include <sys/mman.h>
-#include <sys/utsname.h>
 
-#include <cstring>
 #include <memory>
+
+#include "base/kernel.hpp"
 
 namespace forkverbs::verbs {
 namespace {
@@ -40,8 +40,7 @@ bool probe_copy_on_fork() noexcept {
 }
 
 bool kernel_copies_ordinary_pages() noexcept {
-  utsname kernel{};
-  return uname(&kernel) == 0 && strverscmp(kernel.release, "5.9") >= 0;
+  return kernel_is_at_least("5.9");
 }
 
 // ibv_is_fork_initialized cannot tell: on a kernel that copies, it says "unneeded" either way.
