@@ -21,5 +21,5 @@ step "packet loss" "$tests" -t 60 -p 7100 -c "$netem loss 2% && on-peer $netem l
   'lossy/*'
 step "the other host is cut off, and returns" "$tests" -t 150 -p 7200 -c "on-peer $netem loss 100%" -c "on-peer $mend" "${cuts[@]}"
 # Our own, since QEMU 7.2 stops this guest once the other has stopped reading its cable.
-step "the interface goes down" "$tests" -t 150 -p 7300 -c "ip link set d0 down" 'downed/*'
+step "the interface goes down" "$tests" -t 150 -p 7300 -c "$netem loss 100%" -c "ip link set d0 down" 'downed/*'
 finish

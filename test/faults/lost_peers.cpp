@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <utility>
 
 #include "test/faults/peer.hpp"
 #include "test/faults/scenarios.hpp"
@@ -22,6 +23,7 @@ class Fault {
 
   // From now on the peer answers nothing.
   virtual void silence() { strike(); }
+  virtual void drop_packets() {}
   void strike() {
     if (struck_at_ != 0) return;
     lose_peer();
@@ -147,6 +149,19 @@ int injects(Route& route, Fault& fault) {
   return FI_EAGAIN;
 }
 
+// One send waits for its acknowledgement when the next finds no route.
+int behind_a_lost_send(Route& route, Fault& fault) {
+  route.insist(Kind::absorb);
+  Operation lost;
+  Operation next;
+  fault.drop_packets();
+  route.send(lost, route.site().message(0, 64));
+  fault.strike();
+  route.send(next, route.site().message(1, 64));
+  require(await_asleep(route.endpoint(), lost, "the lost send to fail") != 0, "the lost send succeeded");
+  return await_asleep(route.endpoint(), next, "the next send to fail");
+}
+
 void expect_error(Phase phase, Route& route, Fault& fault) {
   const int error = phase(route, fault);
   require(error != 0, "it succeeded");
@@ -181,11 +196,28 @@ void cut(Phase phase, Site& site, const Channel& runner) {
   route.insist(Kind::idle);
 }
 
-// The runner's command takes our own interface down, so that no peer carries on. There is no way back:
-// Soft-RoCE fails the kernel's management queue pair for good at the first packet that has no route.
+// The runner's first command drops our packets, and its second takes our interface down, so that no peer
+// carries on. There is no way back: Soft-RoCE fails the kernel's management queue pair for good at the
+// first packet that has no route.
 void downed(Phase phase, Site& site, const Channel& runner) {
+  class Outage : public Fault {
+   public:
+    explicit Outage(const Channel& channel) : runner_(channel) {}
+    void drop_packets() override {
+      if (!std::exchange(is_dropping_, true)) meet(runner_);
+    }
+
+   private:
+    void lose_peer() override {
+      drop_packets();
+      meet(runner_);
+    }
+
+    const Channel& runner_;
+    bool is_dropping_ = false;
+  };
   Route route(site, remote_peer());
-  Command fault(runner);
+  Outage fault(runner);
   expect_error(phase, route, fault);
 }
 
@@ -228,6 +260,9 @@ void add_lost_peers(Scenarios& scenarios) {
           way.second != &downed);
     }
   }
+  add_variants(
+      scenarios, "downed/behind-a-lost-send",
+      [](Site& site, const Channel& runner) { downed(behind_a_lost_send, site, runner); }, false);
   // Soft-RoCE goes on serving reads while its removal waits for us, so this one can rightly succeed.
   std::erase_if(scenarios,
                 [](const Scenario& each) { return each.name.starts_with("removed/large-receive/rdm"); });

@@ -227,6 +227,7 @@ void QueueEndpoint::note_failure(const ibv_wc& completion) noexcept {
 
 void QueueEndpoint::tend(bool round_is_due) noexcept {
   if (!queue_pair_) return;
+  if (queue_pair_.take_stall(domain().device()) && is_reliable() && !sends_.is_empty()) end();
   if (std::exchange(troubled_, false) || has_ended() || fault() != 0) handle_trouble();
   if (has_ended()) return retire();
 

@@ -25,6 +25,7 @@ uint8_t read_depth(int device_limit) noexcept {
 Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
                          ibv_qp_cap& capacity, ibv_qp_type type) noexcept {
   std::construct_at(&marks_);
+  stalls_seen_ = domain.device().stall_count();
   const ibv_device_attr& limits = domain.device().limits();
   incoming_reads_ = read_depth(limits.max_qp_rd_atom);
   outgoing_reads_ = read_depth(limits.max_qp_init_rd_atom);

@@ -37,6 +37,12 @@ class QueuePair {
   // Flushes, and tells the peer if there is a connection.
   void disconnect(CmId& id) noexcept;
 
+  // Whether the device may have stopped it in silence since the last call; see Device::stall_count.
+  bool take_stall(const verbs::Device& device) noexcept {
+    const uint64_t stalls = device.stall_count();
+    return std::exchange(stalls_seen_, stalls) != stalls;
+  }
+
   ibv_qp* get() const noexcept { return qp_.get(); }
   explicit operator bool() const noexcept { return static_cast<bool>(qp_); }
   const verbs::AsyncMarks& marks() const noexcept { return marks_; }
@@ -48,6 +54,7 @@ class QueuePair {
 
   verbs::AsyncMarks marks_;
   verbs::Qp qp_;
+  uint64_t stalls_seen_ = 0;
   // How many RDMA reads may be outstanding from the peer, and to it.
   uint8_t incoming_reads_ = 0;
   uint8_t outgoing_reads_ = 0;

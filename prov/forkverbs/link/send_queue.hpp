@@ -57,6 +57,7 @@ class SendQueue {
   // The caller sets what its opcode needs, such as a remote address, before post().
   ibv_send_wr& request() noexcept { return request_; }
   bool is_full() const noexcept { return room_ == 0; }
+  bool is_empty() const noexcept { return oldest_ == next_; }
 
   // The driver queued the request, but could not tell the device. It cannot be withdrawn.
   static constexpr ssize_t stranded = 1;

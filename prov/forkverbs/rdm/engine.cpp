@@ -207,6 +207,7 @@ void Engine::check_faults() noexcept {
   }
   links.for_each([this](Link& link) {
     if (link.qp.marks().fatal_error() != 0) links.fail(link, FI_ECONNRESET);
+    if (link.qp.take_stall(domain.device()) && !link.ring.empty()) links.fail(link, FI_ENETDOWN);
   });
 }
 

@@ -57,6 +57,9 @@ class Device {
   // Grows with each event that ended an object's use, so that owners know when to look at their marks.
   uint64_t fault_count() const noexcept { return fault_count_.load(std::memory_order_acquire); }
 
+  // Grows with each event after which work on the wire may never complete. It is a fault too.
+  uint64_t stall_count() const noexcept { return stall_count_.load(std::memory_order_relaxed); }
+
   // The device has failed or was removed.
   bool is_dead() const noexcept { return dead_.load(std::memory_order_relaxed); }
 
@@ -71,6 +74,7 @@ class Device {
   ibv_device_attr limits_{};
   Quirks quirks_;
   std::atomic<uint64_t> fault_count_{0};
+  std::atomic<uint64_t> stall_count_{0};
   std::atomic<bool> dead_{false};
 };
 

@@ -9,6 +9,7 @@ namespace {
 
 constexpr uint32_t broadcom = 0x14e4;
 constexpr uint32_t intel = 0x8086;
+constexpr uint32_t soft_roce = 0xffffff;
 
 std::optional<unsigned> loaded_rdma_core_release() noexcept {
   ProcLines lines{"/proc/self/maps"};
@@ -37,6 +38,7 @@ Quirks quirks_of(const ibv_device_attr& device, std::optional<unsigned> rdma_cor
           .crashes_on_srq_flush = release < 64, .adds_wrongly = release < 47, .flushes_finished_sends = true};
     case intel:
       return {.flushes_finished_sends = true, .polls_stop_at_flush = true, .advises_shared_heap_pages = true};
+    case soft_roce: return {.stalls_when_port_falls = true};
     default: return {};
   }
 }

@@ -8,7 +8,7 @@
 
 namespace forkverbs::verbs {
 
-// What a device's driver does that no query reveals, as its source in rdma-core shows.
+// What a device's driver does that no query reveals, as its source shows.
 struct Quirks {
   // Polling crashes once a queue pair on an SRQ has failed.
   bool crashes_on_srq_flush = false;
@@ -20,6 +20,8 @@ struct Quirks {
   bool polls_stop_at_flush = false;
   // libibverbs' fork tracking, when it is on, takes whole pages of the heap from a child.
   bool advises_shared_heap_pages = false;
+  // When its port goes down, a queue pair with work on the wire can stop with no completion and no event.
+  bool stalls_when_port_falls = false;
 };
 
 // An unknown release of rdma-core counts as an old one.
