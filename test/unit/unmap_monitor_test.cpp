@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/kernel.hpp"
 #include "base/log.hpp"
 #include "memory/fork_guard.hpp"
 #include "test/unit/memory_support.hpp"
@@ -176,12 +177,13 @@ TEST_F(Monitor, AChildHasItsOwnAndLeavesItsParentsAlone) {
 }
 
 TEST_F(Monitor, KnowsOfAnUnmapThatHasNotReturned) {
+  if (!kernel_is_at_least("5.15")) GTEST_SKIP() << "this kernel does not count the events under way";
   Userfault unread;
   ASSERT_TRUE(unread.open());
   ASSERT_EQ(unread.mark(pages.range()), 0);
-  EXPECT_FALSE(unread.has_event_under_way());
+  EXPECT_FALSE(unread.may_have_event_under_way());
   std::thread unmapper{[&] { pages.map_again(0, 4); }};
-  for (fabtests::Deadline deadline; !unread.has_event_under_way();) deadline.pause("the event");
+  for (fabtests::Deadline deadline; !unread.may_have_event_under_way();) deadline.pause("the event");
   unread.close();
   unmapper.join();
 }
