@@ -177,11 +177,10 @@ TEST_F(Monitor, AChildHasItsOwnAndLeavesItsParentsAlone) {
 }
 
 TEST_F(Monitor, KnowsOfAnUnmapThatHasNotReturned) {
-  if (!kernel_is_at_least("5.15")) GTEST_SKIP() << "this kernel does not count the events under way";
   Userfault unread;
   ASSERT_TRUE(unread.open());
   ASSERT_EQ(unread.mark(pages.range()), 0);
-  EXPECT_FALSE(unread.may_have_event_under_way());
+  EXPECT_EQ(unread.may_have_event_under_way(), !kernel_is_at_least("5.15"));
   std::thread unmapper{[&] { pages.map_again(0, 4); }};
   for (fabtests::Deadline deadline; !unread.may_have_event_under_way();) deadline.pause("the event");
   unread.close();
