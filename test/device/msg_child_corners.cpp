@@ -1,7 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/time.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "fabtests/common/process.hpp"
 #include "test/device/msg_support.hpp"
@@ -65,6 +69,43 @@ TEST(MsgChildCorners, ASharedReceiveThatFailsWithNoEndpointIsReportedToTheNext) 
     check(fi_enable(endpoint), "fi_enable");
     lender.progress();
     require(lost.error == FI_ECANCELED, "the receive into a closed region vanished");
+  }).join();
+}
+
+TEST(MsgChildCorners, ASendThatAskedForNoCompletionIsNotCancelledInAChild) {
+  const Domain domain{find_info(options_for(FI_EP_MSG))};
+  const Buffer buffer{domain, 64};
+  const BarePair pair{domain, {.bind_flags = FI_SELECTIVE_COMPLETION}};
+  Operation long_over;
+  const iovec iov{buffer.data(), buffer.size()};
+  void* descriptor = buffer.slice().desc;
+  const fi_msg message{&iov, &descriptor, 1, 0, &long_over, 0};
+  check(fi_recvmsg(pair.server.ep.get(), &message, FI_COMPLETION), "fi_recvmsg");
+  check(fi_sendmsg(pair.client.ep.get(), &message, 0), "fi_sendmsg");
+  ASSERT_EQ(next_completion(pair.server.rx.get()).err, 0);
+  Child([&](const Channel&) { require(is_quiet(pair.client.tx.get()), "the send was reported"); }).join();
+}
+
+volatile sig_atomic_t forked_in_handler = -1;
+
+TEST(MsgChildCorners, ABlockingReadGoesOnInTheChildOfASignalHandler) {
+  Child([](const Channel&) {
+    const Domain domain{find_info(options_for(FI_EP_MSG))};
+    const Buffer buffer{domain, 64};
+    Pair pair{domain, {.wait = FI_WAIT_FD}};
+    Operation receive;
+    pair.server().post_receive(receive, buffer.slice());
+    std::signal(SIGALRM, [](int) { forked_in_handler = fork(); });
+    const itimerval once_it_sleeps{{0, 0}, {0, 500'000}};
+    check_errno(setitimer(ITIMER_REAL, &once_it_sleeps, nullptr), "setitimer");
+    fi_cq_tagged_entry entry{};
+    const ssize_t result = fi_cq_sread(pair.server().cq(), &entry, 1, nullptr, -1);
+    // Only a revival cancels the child's copy of the receive.
+    if (forked_in_handler == 0) _exit(result == -FI_EAVAIL ? 0 : 1);
+    int status = -1;
+    require(waitpid(forked_in_handler, &status, 0) > 0 && status == 0, "the child read its parent's queue");
+    pair.client().send(buffer.slice());
+    pair.server().complete(receive, "the parent's receive");
   }).join();
 }
 

@@ -66,11 +66,13 @@ class Pollable : public Member, public Waitable {
   // Sleeps between calls of `attempt(has_timed_out, was_interrupted)`, until one gives a result. Each runs
   // under the domain's lock, and calls prepare_to_sleep() before it gives none.
   template <class Attempt>
-  auto sleep_until(int timeout_ms, Attempt attempt) {
+  auto sleep_until(int timeout_ms, Attempt attempt) -> typename decltype(attempt(false, false))::value_type {
     Sleeper sleeper{*this};
     bool was_interrupted = false;
     for (const Deadline deadline{timeout_ms};; was_interrupted = !wait_.sleep(deadline.remaining_ms())) {
       const process::NoCancellation no_cancellation;
+      // A signal handler may have forked during the sleep.
+      if (const int error = domain().make_current(); error != 0) return error;
       const Domain::Locked guard{domain()};
       if (const auto rings = std::exchange(sleeper.rings_before_sleep, std::nullopt)) note_awake(*rings);
       if (const auto result = attempt(deadline.passed(), was_interrupted)) return *result;

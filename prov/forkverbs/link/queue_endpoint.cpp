@@ -188,6 +188,8 @@ void QueueEndpoint::abandon(bool torn) noexcept {
     sends_.forget();
     receives_.forget();
   }
+  // A transmit that nobody waits for may have ended long ago, and its context with it.
+  sends_.write_off_silent_work();
   sends_.cancel(FI_ECANCELED);
   if (has_ended()) cancel_all(FI_ECANCELED);
 }
