@@ -136,8 +136,7 @@ void Device::note(const ibv_async_event& event) noexcept {
     FV_WARN(FI_LOG_DOMAIN, "%s has failed or was removed: close its domains, and see dmesg", name_.c_str());
   } else if (event.event_type == IBV_EVENT_PORT_ERR && quirks_.stalls_when_port_falls) {
     stall_count_.fetch_add(1, std::memory_order_relaxed);
-    FV_WARN(FI_LOG_DOMAIN,
-            "the port of %s is down, so connections with work on the wire fail: check its link",
+    FV_WARN(FI_LOG_DOMAIN, "the port of %s is down, so connections that have sent may fail: check its link",
             name_.c_str());
   } else {
     FV_INFO(FI_LOG_DOMAIN, "%s reports \"%s\"", name_.c_str(), what);
