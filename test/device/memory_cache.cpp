@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <rdma/fi_ext_forkverbs.h>
 
+#include <future>
 #include <thread>
 
+#include "prov/forkverbs/base/kernel.hpp"
 #include "test/device/memory_support.hpp"
 
 namespace memory_tests {
@@ -142,6 +144,24 @@ TEST_P(Cache, AChildSeesABufferThatReallocMoved) {
   EXPECT_EQ(run_in_child([&] { check_pattern(larger.slice(), 5, "moved"); }).describe(), "ok");
 }
 
+TEST_P(Cache, AChildSeesTheGapsInAMovedBufferThatWasUsedAgain) {
+  use(memory.data());
+  const Mapping moved{size};
+  ASSERT_NE(mremap(memory.data(), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, moved.data()), MAP_FAILED);
+  map_at(memory.data());
+  use_once(domain, moved.data(), page);
+  use_once(domain, moved.data() + 2 * page, page);
+  fill_pattern(moved.slice(), 5);
+  EXPECT_EQ(run_in_child([&] { check_pattern(moved.slice(), 5, "moved"); }).describe(), "ok");
+}
+
+// The kernel would need a free huge page for each pinned one, and a guest has 64 in all.
+TEST_P(Cache, IdleHugePagesDoNotFailAFork) {
+  const Mapping huge{80 * mebibyte, MAP_PRIVATE | MAP_HUGETLB};
+  use_once(domain, huge.data(), huge.size());
+  EXPECT_EQ(run_in_child([] {}).describe(), "ok");
+}
+
 TEST_P(Cache, AChildSeesHeapAndStackBuffersThatWereSent) {
   std::vector<char> heap(size + 200);
   std::array<char, size + 200> stack;
@@ -174,6 +194,25 @@ TEST(SharedCache, IsNotStaleWhenThreadsTradeAddresses) {
   for (std::jthread& thread : threads) thread = std::jthread{register_new_memory};
   for (std::jthread& thread : threads) thread.join();
   EXPECT_EQ(cache_hits(domain), before);
+}
+
+// The hand-over shows only on kernels where it costs the entry.
+TEST(SharedCache, AReceiveBufferBelongsToTheThreadThatPostedItNotTheOneThatPolls) {
+  const Domain domain{options_for(FI_EP_RDM)};
+  Pair pair{domain};
+  const Mapping from{size};
+  const Mapping into{size};
+  const auto hits_of_a_transfer = [&](std::launch poster) {
+    const uint64_t before = cache_hits(domain);
+    Operation receive;
+    std::async(poster, [&] { pair.server().post_receive(receive, into.slice()); }).get();
+    pair.client().send(from.slice());
+    pair.server().complete(receive, "the receive");
+    return cache_hits(domain) - before;
+  };
+  EXPECT_EQ(hits_of_a_transfer(std::launch::deferred), 0U);
+  EXPECT_EQ(hits_of_a_transfer(std::launch::deferred), 2U);
+  EXPECT_EQ(hits_of_a_transfer(std::launch::async), forkverbs::kernel_is_at_least("5.15") ? 2U : 1U);
 }
 
 TEST_P(Cache, DoesNotKeepWhatItCannotWatch) {

@@ -32,15 +32,15 @@ Cache::~Cache() {
   if (UnmapMonitor* monitor = monitor_) monitor->leave();
 }
 
-Result<Lease> Cache::acquire(const void* start, size_t length, int access) noexcept {
+Result<Lease> Cache::acquire(const void* start, size_t length, int access, process::ThreadId owner) noexcept {
   const Result<Range> bytes = Range::of(start, length);
   if (!bytes) return fail(bytes.error());
   {
     const std::lock_guard guard{lock_};
-    if (CacheEntry* entry = find(*bytes, access)) [[likely]]
+    if (CacheEntry* entry = find(*bytes, access, owner)) [[likely]]
       return Lease{*this, *entry};
   }
-  return acquire_new(*bytes, access);
+  return acquire_new(*bytes, access, owner);
 }
 
 bool Cache::evict_idle() noexcept {
@@ -62,12 +62,12 @@ void Cache::flush_all() noexcept {
 }
 
 // Holds the entry that it finds.
-inline CacheEntry* Cache::find(Range bytes, int access) noexcept {
+inline CacheEntry* Cache::find(Range bytes, int access, process::ThreadId owner) noexcept {
   drop_unmapped();
   CacheEntry* entry = index_.find(bytes, access);
   if (entry == nullptr) return nullptr;
-  if (entry->last_thread != process::this_thread()) [[unlikely]] {
-    // The last user may be inside munmap, and this thread may have been given the address already.
+  if (entry->owner != owner) [[unlikely]] {
+    // The last owner may be inside munmap, and the new one may have been given the address already.
     if (monitor_.load()->may_have_event_under_way()) {
       index_.retire(*entry);
       return nullptr;
@@ -75,19 +75,20 @@ inline CacheEntry* Cache::find(Range bytes, int access) noexcept {
     drop_unmapped();
     entry = index_.find(bytes, access);
     if (entry == nullptr) return nullptr;
-    entry->last_thread = process::this_thread();
+    entry->owner = owner;
   }
   index_.hold(*entry);
   statistics.cache_hits.fetch_add(1, std::memory_order_relaxed);
   return entry;
 }
 
-[[gnu::noinline]] Result<Lease> Cache::acquire_new(Range bytes, int access) noexcept {
+[[gnu::noinline]] Result<Lease> Cache::acquire_new(Range bytes, int access,
+                                                   process::ThreadId owner) noexcept {
   statistics.cache_misses.fetch_add(1, std::memory_order_relaxed);
-  return making_room([&] { return add(bytes, access); });
+  return making_room([&] { return add(bytes, access, owner); });
 }
 
-Result<Lease> Cache::add(Range bytes, int access) noexcept {
+Result<Lease> Cache::add(Range bytes, int access, process::ThreadId owner) noexcept {
   const std::lock_guard guard{lock_};
   CacheEntry* entry = index_.create(bytes, access);
   if (entry == nullptr) return fail(FI_ENOMEM);
@@ -95,7 +96,7 @@ Result<Lease> Cache::add(Range bytes, int access) noexcept {
   // Watching comes before pinning, so that no change can slip between the two.
   entry->watch = watch(bytes);
   FV_TRY_ASSIGN(entry->registration, Registration::create(domain_, bytes.data(), bytes.size(), access));
-  entry->last_thread = process::this_thread();
+  entry->owner = owner;
   // Another thread may have added the same memory since we looked.
   if (entry->watch && index_.find(bytes, access) == nullptr) index_.insert(*entry);
   return lease;

@@ -44,7 +44,9 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
   ~Cache();
 
   // What cannot be cached is registered for the life of the lease. Logs no failure; see explain_failure.
-  Result<Lease> acquire(const void* start, size_t length, int access) noexcept;
+  // `owner` is the thread that handed us the buffer, and so presumably the one that maps and unmaps it.
+  Result<Lease> acquire(const void* start, size_t length, int access,
+                        process::ThreadId owner = process::this_thread()) noexcept;
 
   // Unpins memory that the application has unmapped. Two loads when there is none.
   void drop_unmapped() noexcept {
@@ -72,9 +74,9 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
  private:
   friend class Lease;
 
-  CacheEntry* find(Range bytes, int access) noexcept;
-  Result<Lease> acquire_new(Range bytes, int access) noexcept;
-  Result<Lease> add(Range bytes, int access) noexcept;
+  CacheEntry* find(Range bytes, int access, process::ThreadId owner) noexcept;
+  Result<Lease> acquire_new(Range bytes, int access, process::ThreadId owner) noexcept;
+  Result<Lease> add(Range bytes, int access, process::ThreadId owner) noexcept;
   UnmapMonitor::Watch watch(Range bytes) noexcept;
   void join_monitor() noexcept;
   void read_log() noexcept;

@@ -18,7 +18,7 @@ struct CacheEntry : boost::intrusive::set_base_hook<NormalLink>,
   uint32_t users = 1;
   // An entry that is not in the index goes with its last user.
   bool indexed = false;
-  process::ThreadId last_thread = 0;
+  process::ThreadId owner = 0;
   IntervalTracker::Hold watch;
   Registration registration;
 };

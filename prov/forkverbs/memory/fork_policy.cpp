@@ -37,6 +37,8 @@ void prepare_fork() noexcept {
   // The memory behind an idle entry may have been freed and put to any use. Without advice, an entry
   // would go stale.
   if (withholds_pages() || !kernel_reports_copying) Cache::flush_all();
+  // The kernel fails a fork unless it has a free huge page for each pinned one.
+  if (UnmapMonitor::has_watched_huge_pages()) Cache::evict_idle();
   if (!withholds_pages()) return;
   UnmapMonitor::sweep_if_running();
   fork_tracker().retry_stuck();

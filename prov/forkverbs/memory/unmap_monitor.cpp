@@ -6,6 +6,7 @@
 
 #include "memory/address_space.hpp"
 #include "memory/fork_guard.hpp"
+#include "memory/fork_policy.hpp"
 
 namespace forkverbs::memory {
 namespace {
@@ -40,10 +41,16 @@ void UnmapMonitor::sweep_if_running() noexcept {
   if (UnmapMonitor& monitor = own_monitor.get(); monitor.members_ != 0) monitor.sweep();
 }
 
+bool UnmapMonitor::has_watched_huge_pages() noexcept {
+  const TrackerSection section;
+  return own_monitor.get().userfault_.has_marked_huge_pages();
+}
+
 Result<UnmapMonitor::Watch> UnmapMonitor::watch(Range bytes) noexcept {
   const TrackerSection section;
   if (broken_ || is_full()) return fail(FI_ENOSPC);
-  if (const Range joined = reaching_neighbours(bytes); joined != bytes) {
+  // Advice splits mappings anyway, and a watch on a gap would hide stray advice there from sweep().
+  if (const Range joined = withholds_pages() ? bytes : reaching_neighbours(bytes); joined != bytes) {
     if (auto watched = watches_.acquire(joined)) return watched;
   }
   return watches_.acquire(bytes);

@@ -20,6 +20,8 @@ class UnmapMonitor {
   // watch and the fork advice off such memory.
   static void sweep_if_running() noexcept;
 
+  static bool has_watched_huge_pages() noexcept;
+
   // Fails for memory that could go without an event.
   Result<Watch> watch(Range bytes) noexcept;
 

@@ -66,6 +66,7 @@ int Userfault::mark(Range pages) noexcept {
   if (!ioctls) return -ioctls.error();
   // shmdt raises no event. Of System V segments the kernel accepts only huge ones, which lack this ioctl.
   const bool has_huge_pages = (*ioctls & (uint64_t{1} << _UFFDIO_ZEROPAGE)) == 0;
+  has_marked_huge_pages_ |= has_huge_pages;
   return has_huge_pages && has_system_v_segment(pages) ? EOPNOTSUPP : 0;
 }
 

@@ -21,6 +21,8 @@ class Userfault final : public Marker {
   int unmark(Range pages) noexcept override;
   Range widen(Range pages) noexcept override;
 
+  bool has_marked_huge_pages() const noexcept { return has_marked_huge_pages_; }
+
   // Whether the range can be ours, which it then is: it has no file mapping, and no other userfaultfd.
   bool claim(Range pages) const noexcept { return enrol(pages).has_value(); }
 
@@ -36,6 +38,7 @@ class Userfault final : public Marker {
 
   process::Descriptor fd_;
   bool kernel_counts_events_ = false;
+  bool has_marked_huge_pages_ = false;
 };
 
 }  // namespace forkverbs::memory

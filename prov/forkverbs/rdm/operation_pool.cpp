@@ -88,6 +88,8 @@ void OperationPool::end(Operation& operation) noexcept {
     engine_.receiver.finish(operation);
     Link& link = *operation.link;
     if (operation.peer_id != wire::no_id && operation.error == 0 && !link.is_closing()) {
+      // The buffer is the application's again, though the reply may have to wait.
+      operation.leases = {};
       operation.role = Role::reply;
       operation.step = Operation::Step::done;
       link.replies.push_back(operation);

@@ -130,7 +130,7 @@ bool can_be_copied(const iovec& part, int ibv_access) noexcept {
 }  // namespace
 
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
-                      int ibv_access, size_t worth_registering) noexcept {
+                      int ibv_access, size_t worth_registering, process::ThreadId poster) noexcept {
   operation.part_count = static_cast<uint8_t>(parts.size());
   for (size_t i = 0; i < parts.size(); ++i) {
     const iovec& part = operation.parts[i] = parts[i];
@@ -141,7 +141,7 @@ Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void*
         region->covers(reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len)) {
       operation.keys[i] = {region->lkey(), region->rkey()};
     } else if (part.iov_len >= worth_registering) {
-      auto lease = engine.domain.cache().acquire(part.iov_base, part.iov_len, ibv_access);
+      auto lease = engine.domain.cache().acquire(part.iov_base, part.iov_len, ibv_access, poster);
       if (!lease && lease.error() == -FI_EFAULT && !can_be_copied(part, ibv_access)) return fail(FI_EFAULT);
       if (!lease) continue;
       operation.keys[i] = {lease->lkey(), lease->rkey()};

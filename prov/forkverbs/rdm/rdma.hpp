@@ -13,7 +13,7 @@ class Engine;
 // descriptors, or from the cache if they are at least `worth_registering` long. A part that gets none is
 // copied. It fails only for memory that is not there.
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
-                      int ibv_access, size_t worth_registering) noexcept;
+                      int ibv_access, size_t worth_registering, process::ThreadId poster) noexcept;
 
 // A step of the Sender: posts the operation's reads or writes, and then any notice that the peer is owed.
 bool post_rdma(Engine& engine, Link& link, Operation& operation) noexcept;

@@ -151,7 +151,7 @@ void Receiver::fetch(Operation& inbound) noexcept {
     });
     const Status attached =
         attach_buffers(engine_, inbound, {filled.data(), receive->part_count}, receive->descriptors.data(),
-                       IBV_ACCESS_LOCAL_WRITE, wire::max_payload + 1);
+                       IBV_ACCESS_LOCAL_WRITE, wire::max_payload + 1, receive->poster);
     if (!attached) {
       engine_.inbox.fail(*std::exchange(inbound.receive, nullptr), -attached.error());
       inbound.verdict = wire::Verdict::denied;

@@ -70,7 +70,8 @@ Result<size_t> checked_length(const core::Message& message) noexcept {
 Status take_buffers(Engine& engine, Operation& operation, const core::Message& message, int ibv_access,
                     size_t worth_registering) noexcept {
   operation.data = message.data;
-  FV_TRY(attach_buffers(engine, operation, message.iov, message.descriptors, ibv_access, worth_registering));
+  FV_TRY(attach_buffers(engine, operation, message.iov, message.descriptors, ibv_access, worth_registering,
+                        process::this_thread()));
   if ((message.flags & FI_INJECT) == 0) return {};
 
   static_assert(max_inject <= Payload::chunk_bytes);
