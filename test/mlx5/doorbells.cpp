@@ -67,7 +67,8 @@ bool has_vm_flag(uintptr_t address, const std::string& flag) {
 }
 
 Info find_device(const char* provider, fi_ep_type type) {
-  Info info = get_info({.provider = provider, .type = type});
+  // Without an address the stock provider looks up "localhost", which a minimal system may not know.
+  Info info = get_info({.provider = provider, .type = type, .source = "192.0.2.1"});
   require(std::strcmp(info->fabric_attr->prov_name, provider) == 0, "another provider answered");
   require(std::strcmp(info->domain_attr->name, "mlx5_0") == 0, "the domain is not the simulated device");
   return info;
