@@ -27,8 +27,12 @@ alias_answers() {
 
 # mixed_pingpong SERVER_LAUNCHER CLIENT_LAUNCHER TYPE SIZE [OPTION...]
 mixed_pingpong() {
-  local provider=verbs logs
-  [[ $3 != rdm ]] || provider='verbs;ofi_rxm'
+  local provider=verbs logs barrier=$FORKVERBS_BUILD/test/quirks/.libs/part_together.so
+  if [[ $3 == rdm ]]; then
+    provider='verbs;ofi_rxm'
+    need "$barrier"
+    local -x LD_PRELOAD=$barrier
+  fi
   logs=$(mktemp -d)
   TMPDIR=$logs "$2" pingpong_via "$1" "$FORKVERBS_TEST_ADDRESS" "$3" "$provider" "$provider" "${@:4}"
   [[ $(who_answered "$logs"/*/server) == "$1" ]] || fail "the server did not run $1"

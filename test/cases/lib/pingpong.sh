@@ -34,7 +34,8 @@ pingpong_via() {
   wait_until 30 is_listening "$port" "$launcher"
   "${command[@]}" "${@:7}" -p "$5" -P "$port" "$address" >"$logs/client" 2>&1 || status=$?
   wait "$server" || status=$?
-  ((status == 0)) || fail "fi_pingpong exited with $status:"$'\n'"$(tail -n 8 "$logs"/*)"
+  # Standard output is written last, and a table of all sizes must not hide the error before it.
+  ((status == 0)) || fail "fi_pingpong exited with $status:"$'\n'"$(tail -n "$(sized 24 72)" "$logs"/*)"
   check_side "$logs/server" "$4"
   check_side "$logs/client" "$5"
 }
