@@ -12,7 +12,7 @@
 namespace forkverbs::core {
 namespace {
 
-// Not all trouble makes a descriptor readable: another thread may have read the device's event.
+// Not all trouble makes a descriptor readable: an endpoint may have found it in a completion.
 constexpr Milliseconds progress_interval = 100;
 
 // An EQ always has a descriptor. Applications of the stock provider sleep on one without asking for that.
@@ -87,7 +87,9 @@ Status Eq::revive() noexcept {
 
 void Eq::progress() noexcept {
   next_progress_.store(coarse_now() + progress_interval, std::memory_order_relaxed);
-  if (source_) source_->progress();
+  if (!source_) return;
+  wait_.forget_edges();
+  source_->progress();
 }
 
 void Eq::post(std::unique_ptr<Event> event) noexcept {

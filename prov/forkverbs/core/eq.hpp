@@ -55,7 +55,7 @@ class Eq final : public Object<fid_eq, FI_CLASS_EQ>, public Waitable {
   void progress() noexcept;
 
   // The source makes progress when one of these is readable.
-  Status watch(int fd) noexcept { return wait_.watch(fd); }
+  Status watch(int fd, Trigger trigger = Trigger::level) noexcept { return wait_.watch(fd, trigger); }
   void unwatch(int fd) noexcept { wait_.unwatch(fd); }
 
   void post(std::unique_ptr<Event> event) noexcept;

@@ -18,8 +18,9 @@ Status FdSet::open() noexcept {
   return status ? status : verbs::report_failure("create an epoll set", status.error());
 }
 
-Status FdSet::add(int fd, uint32_t mark) noexcept {
+Status FdSet::add(int fd, uint32_t mark, Trigger trigger) noexcept {
   epoll_event event{.events = EPOLLIN, .data = {.u64 = mark}};
+  if (trigger == Trigger::edge) event.events |= EPOLLET;
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0 || errno == EEXIST) return {};
   return verbs::report_failure("watch a descriptor", errno);
 }
@@ -66,12 +67,16 @@ Status WaitObject::build() noexcept {
   return set_.add(bell_.get());
 }
 
-Status WaitObject::watch(int fd) noexcept {
-  return has_fd() ? set_.add(fd) : Status{};
+Status WaitObject::watch(int fd, Trigger trigger) noexcept {
+  return has_fd() ? set_.add(fd, 0, trigger) : Status{};
 }
 
 void WaitObject::unwatch(int fd) noexcept {
   set_.remove(fd);
+}
+
+void WaitObject::forget_edges() noexcept {
+  if (fd() >= 0) set_.ready();
 }
 
 void WaitObject::wake() noexcept {

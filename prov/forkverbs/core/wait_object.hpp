@@ -9,6 +9,11 @@
 
 namespace forkverbs::core {
 
+enum class Trigger {
+  level,  // while the descriptor is readable
+  edge,   // from each write to it until the next FdSet::ready()
+};
+
 // An epoll set, for making one descriptor of several.
 class FdSet {
  public:
@@ -18,7 +23,7 @@ class FdSet {
   int fd() const noexcept { return epoll_.get(); }
 
   // Adding a descriptor twice is harmless. `mark` is a bit that ready() reports for it.
-  Status add(int fd, uint32_t mark = 0) noexcept;
+  Status add(int fd, uint32_t mark = 0, Trigger trigger = Trigger::level) noexcept;
   void remove(int fd) noexcept;
 
   // The marks of the descriptors that are readable now.
@@ -46,8 +51,9 @@ class WaitObject {
 
   // Starts afresh, watching nothing. These all do nothing for a kind that has no descriptor.
   Status build() noexcept;
-  Status watch(int fd) noexcept;
+  Status watch(int fd, Trigger trigger = Trigger::level) noexcept;
   void unwatch(int fd) noexcept;
+  void forget_edges() noexcept;
   void wake() noexcept;
   void clear() noexcept;
 

@@ -25,7 +25,8 @@ Result<SharedChannel> Switchboard::channel() {
 Status Switchboard::watch(verbs::Device& device) {
   const auto entry = devices_.try_emplace(&device).first;
   ++entry->second;
-  const Status status = eq_.watch(device.event_fd());
+  Status status = eq_.watch(device.event_fd());
+  if (status) status = eq_.watch(device.fault_bell(), core::Trigger::edge);
   if (!status) unwatch(device);
   return status;
 }
@@ -34,6 +35,7 @@ void Switchboard::unwatch(verbs::Device& device) noexcept {
   const auto entry = devices_.find(&device);
   if (entry == devices_.end() || --entry->second != 0) return;
   eq_.unwatch(device.event_fd());
+  eq_.unwatch(device.fault_bell());
   devices_.erase(entry);
 }
 

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "verbs/device.hpp"
 
+#include <sys/eventfd.h>
+
 #include <map>
 #include <span>
 
@@ -94,6 +96,9 @@ Status Device::start() noexcept {
   FV_TRY(command_fd_.assign(context_->cmd_fd));
   FV_TRY(event_fd_.assign(context_->async_fd));
   FV_TRY(event_fd_.make_nonblocking());
+  if (const Status status = fault_bell_.assign(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); !status) {
+    return report_failure("create an eventfd", status.error());
+  }
   FV_TRY(control_call("query the device", [&] { return ibv_query_device(context(), &limits_); }));
   quirks_ = quirks_of(limits_);
   if (quirks_.crashes_on_srq_flush && std::exchange(limits_.max_srq, 0) != 0) {
@@ -143,6 +148,7 @@ void Device::note(const ibv_async_event& event) noexcept {
     return;
   }
   fault_count_.fetch_add(1, std::memory_order_release);
+  eventfd_write(fault_bell(), 1);
 }
 
 }  // namespace forkverbs::verbs
