@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <csignal>
+#include <latch>
 #include <thread>
 
 #include "process/descriptor.hpp"
@@ -152,6 +153,36 @@ TEST(Locks, ExcludeOtherThreadsAndAdmitTheOwner) {
   };
   { const std::array<std::jthread, 3> threads{std::jthread{add}, std::jthread{add}, std::jthread{add}}; }
   EXPECT_EQ(total, 3 * rounds);
+}
+
+TEST(Locks, TryingFailsWhoeverHoldsTheLock) {
+  Mutex mutex;
+  ASSERT_TRUE(mutex.try_lock());
+  EXPECT_FALSE(mutex.try_lock());
+  std::jthread{[&] { EXPECT_FALSE(mutex.try_lock()); }}.join();
+  mutex.unlock();
+  EXPECT_FALSE(mutex.held_by_this_thread());
+}
+
+TEST(Locks, SixteenThreadsPinAtOnceAndAForkWaitsForThemAll) {
+  constexpr int at_once = 16;
+  std::atomic<int> inside = 0;
+  std::latch full{at_once};
+  std::vector<std::jthread> threads;
+  const auto pin = [&](bool is_among_first) {
+    const PinningSection section;
+    EXPECT_LE(++inside, at_once);
+    if (is_among_first) full.arrive_and_wait();
+    usleep(20'000);
+    --inside;
+  };
+  while (threads.size() < at_once) threads.emplace_back(pin, true);
+  full.wait();
+  threads.emplace_back(pin, false);
+  expect_in_child([&] {
+    const PinningSection section;
+    EXPECT_EQ(inside, 0);
+  });
 }
 
 TEST(ForkHooks, RunOnceEachWithTheLocksHeld) {

@@ -6,6 +6,7 @@ namespace {
 
 constinit std::array<Mutex, rank_count> global_locks;
 constinit std::array<ObjectLock*, rank_count> object_locks{};
+constinit std::array<Mutex, 16> pinning_locks;
 
 // The lists change under this lock and the control lock together, so either one is enough to walk them.
 // Nothing is taken inside this one, which lets a thread that may hold any other lock take it.
@@ -13,7 +14,21 @@ Mutex& list_lock() noexcept {
   return global_locks.back();
 }
 
+Mutex& take_pinning_lock() noexcept {
+  current_epoch();
+  for (Mutex& lock : pinning_locks) {
+    if (lock.try_lock()) return lock;
+  }
+  // Thread pointers share their low bits, so a prime spreads the waiters over the locks.
+  constexpr ThreadId prime = 251;
+  Mutex& lock = pinning_locks[this_thread() % prime % pinning_locks.size()];
+  lock.lock();
+  return lock;
+}
+
 }  // namespace
+
+PinningSection::PinningSection() noexcept : guard_{take_pinning_lock(), std::adopt_lock} {}
 
 Mutex& global_lock(Rank rank) noexcept {
   return global_locks[static_cast<size_t>(rank)];
@@ -38,6 +53,9 @@ template <class Visit>
 void ObjectLock::for_each(Visit visit) noexcept {
   for (size_t rank = 0; rank < rank_count; ++rank) {
     visit(global_locks[rank]);
+    if (rank == static_cast<size_t>(Rank::pinning)) {
+      for (Mutex& lock : pinning_locks) visit(lock);
+    }
     for (ObjectLock* lock = object_locks[rank]; lock != nullptr; lock = lock->next_) visit(*lock);
   }
 }

@@ -18,6 +18,7 @@ enum class Rank {
   events,       // one per event queue
   table,        // one per key table, which any thread may change
   cache,        // one per registration cache
+  pinning,      // sixteen locks, of which a registration takes any one
   rdma_core,    // our control calls into rdma-core, whose own locks know nothing of fork
   tracker,      // the interval tracker
   descriptors,  // the list of our file descriptors
@@ -47,6 +48,16 @@ class ControlSection {
 };
 
 using RdmaCoreSection = Section<Rank::rdma_core>;
+
+// Admits up to sixteen threads at once, and a fork waits for them all. Do not nest these: a fork that holds
+// the other fifteen locks would wait for the outer section while the inner one waits for the fork.
+class PinningSection {
+ public:
+  PinningSection() noexcept;
+
+ private:
+  std::lock_guard<Mutex> guard_;
+};
 
 // An object's own lock. Making or destroying one takes the control lock.
 class ObjectLock : public Mutex {

@@ -23,9 +23,14 @@ class Mutex {
   Mutex& operator=(const Mutex&) = delete;
 
   void lock() noexcept {
-    ThreadId nobody = 0;
-    if (!word_.compare_exchange_strong(nobody, this_thread(), std::memory_order_acquire)) [[unlikely]]
+    if (!try_lock()) [[unlikely]]
       lock_slowly();
+  }
+
+  // Fails if any thread holds the lock, this one included.
+  bool try_lock() noexcept {
+    ThreadId nobody = 0;
+    return word_.compare_exchange_strong(nobody, this_thread(), std::memory_order_acquire);
   }
 
   void unlock() noexcept {
