@@ -9,7 +9,7 @@
 namespace forkverbs::memory {
 namespace {
 
-constexpr std::array<int, 3> rights{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ};
+constexpr std::array<int, 2> rights{0, IBV_ACCESS_LOCAL_WRITE};
 
 // Does the same to an index and to a plain list, which is in order of last release.
 class IndexTrial {
@@ -27,15 +27,16 @@ class IndexTrial {
       index_.retire_overlapping(gone);
       model_.remove_if([&](const Known& known) { return known.bytes.overlaps(gone); });
     }
+    while (index_.has_retired()) index_.take_retired();
     ASSERT_EQ(index_.count(), model_.size());
     ASSERT_EQ(index_.bytes(), model_bytes());
-    for (const Known& lease : leases_) ASSERT_EQ(lease.entry->bytes, lease.bytes);
+    for (const Known& lease : leases_) ASSERT_EQ(lease.entry->pages, lease.bytes);
   }
 
   int hits = 0;
 
  private:
-  static constexpr size_t max_count = 10;
+  static constexpr size_t max_count = 8;
   static constexpr size_t max_bytes = 36;
   struct Known {
     CacheEntry* entry;
@@ -61,11 +62,11 @@ class IndexTrial {
   }
 
   void acquire(Range bytes, int access) {
-    const bool remote = access == IBV_ACCESS_REMOTE_READ;
+    const size_t max_size = below(2) == 0 ? SIZE_MAX : 2 * bytes.size();
     const auto serves = [&](const Known& known) {
-      return known.access == access && (remote ? known.bytes == bytes : known.bytes.contains(bytes));
+      return known.access == access && known.bytes.contains(bytes) && known.bytes.size() <= max_size;
     };
-    CacheEntry* entry = index_.find(bytes, access);
+    CacheEntry* entry = index_.find(bytes, access, max_size);
     ASSERT_EQ(entry != nullptr, std::ranges::any_of(model_, serves));
     if (entry != nullptr) {
       ASSERT_TRUE(std::ranges::any_of(
@@ -75,16 +76,17 @@ class IndexTrial {
     } else {
       entry = index_.create(bytes, access);
       const bool fits = make_room(bytes.size());
-      ASSERT_EQ(index_.make_room(bytes.size()), fits);
+      ASSERT_EQ(index_.insert(*entry), fits);
       if (fits) {
-        index_.insert(*entry);
-        model_.remove_if([&](const Known& known) {
-          return !remote && known.access == access && bytes.contains(known.bytes);
-        });
+        ASSERT_EQ(index_.find(bytes, access, max_size), nullptr) << "it is not pinned yet";
+        entry->pieces = {{bytes, Userfault::State::watched}};
+        index_.retire_inside(*entry);
+        model_.remove_if(
+            [&](const Known& known) { return known.access == access && bytes.contains(known.bytes); });
         model_.push_back({entry, bytes, access});
       }
     }
-    leases_.push_back({entry, entry->bytes, access});
+    leases_.push_back({entry, entry->pages, access});
   }
 
   bool make_room(size_t bytes) {
@@ -99,7 +101,7 @@ class IndexTrial {
   void release(size_t which) {
     CacheEntry* entry = leases_[which].entry;
     leases_.erase(leases_.begin() + static_cast<ptrdiff_t>(which));
-    index_.release(*entry);
+    if (!index_.release(*entry)) index_.destroy(*entry);
     const auto known = std::ranges::find(model_, entry, &Known::entry);
     if (known != model_.end()) model_.splice(model_.end(), model_, known);
   }
@@ -121,13 +123,31 @@ TEST(CacheIndex, AgreesWithAList) {
   }
 }
 
+void add_idle(CacheIndex& index, Range pages, Userfault::State state = Userfault::State::watched) {
+  CacheEntry* entry = index.create(pages, 0);
+  ASSERT_TRUE(index.insert(*entry));
+  entry->pieces = {{pages, state}};
+  ASSERT_TRUE(index.release(*entry));
+}
+
 TEST(CacheIndex, EvictsNothingForAnEntryThatCouldNeverFit) {
   CacheIndex index{4, 100};
-  CacheEntry* entry = index.create({0, 10}, 0);
-  index.insert(*entry);
-  index.release(*entry);
-  EXPECT_FALSE(index.make_room(101));
+  add_idle(index, {0, 10});
+  EXPECT_FALSE(index.insert(*index.create({0, 101}, 0)));
   EXPECT_EQ(index.count(), 1U);
+}
+
+TEST(CacheIndex, KeepsTheLatestOrdinaryEntriesThatFitABudget) {
+  CacheIndex index{8, 1000};
+  add_idle(index, {0, 10});
+  add_idle(index, {10, 20});
+  add_idle(index, {100, 200});
+  add_idle(index, {200, 201}, Userfault::State::watched_huge_pages);
+  size_t budget = 15;
+  index.trim_idle(budget);
+  EXPECT_EQ(budget, 5U);
+  EXPECT_EQ(index.count(), 1U);
+  EXPECT_NE(index.find({10, 20}, 0, SIZE_MAX), nullptr);
 }
 
 }  // namespace

@@ -1,71 +1,81 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "memory/unmap_monitor.hpp"
-
 #include <fcntl.h>
 #include <sys/shm.h>
 
 #include <filesystem>
 #include <thread>
 
-#include "base/kernel.hpp"
-#include "base/log.hpp"
-#include "memory/fork_guard.hpp"
+#include "memory/watched_memory.hpp"
 #include "test/unit/memory_support.hpp"
 
 namespace forkverbs::memory {
 namespace {
 
-std::vector<Range> read_all(const UnmapLog& log, UnmapLog::Cursor& cursor) {
-  std::vector<Range> ranges;
-  log.read(cursor, [&](Range range) { ranges.push_back(range); });
-  return ranges;
+using Kind = MemoryEvent::Kind;
+using State = Userfault::State;
+
+TEST(UnmapLog, TellsAReaderThatFellBehindThatEventsWereLost) {
+  const auto log = std::make_unique<UnmapLog>();
+  const auto last_kind_after = [&](size_t events) {
+    log->begin_writing();
+    for (uintptr_t i = 0; i < events; ++i) log->write({Kind::unmapped, {i, i + 1}});
+    log->end_writing();
+    EXPECT_TRUE(log->has_news());
+    std::optional<Kind> last;
+    log->read([&](const MemoryEvent& event) { last = event.kind; });
+    EXPECT_FALSE(log->has_news());
+    return last;
+  };
+  EXPECT_EQ(last_kind_after(UnmapLog::capacity), Kind::unmapped);
+  EXPECT_EQ(last_kind_after(UnmapLog::capacity + 1), Kind::lost);
+  EXPECT_EQ(last_kind_after(0), std::nullopt);
 }
 
-TEST(UnmapLog, TellsAReaderThatFellBehindThatEverythingWent) {
-  UnmapLog log;
-  UnmapLog::Cursor prompt;
-  UnmapLog::Cursor late;
-  for (uintptr_t i = 0; i <= UnmapLog::capacity; ++i) {
-    log.begin_writing();
-    EXPECT_TRUE(log.has_news(prompt.version));
-    log.write({i, i + 1});
-    log.end_writing();
-    EXPECT_EQ(read_all(log, prompt), (std::vector<Range>{{i, i + 1}}));
-    EXPECT_FALSE(log.has_news(prompt.version));
-  }
-  EXPECT_EQ(read_all(log, late), std::vector<Range>{all_addresses});
-  EXPECT_TRUE(read_all(log, late).empty());
-}
+void do_nothing() noexcept {}
 
 class Monitor : public testing::Test {
  protected:
   void SetUp() override {
-    const auto joined = UnmapMonitor::join();
-    if (!joined) GTEST_SKIP() << "userfaultfd is not permitted here: " << error_text(joined.error());
-    monitor = *joined;
-    cursor_ = monitor->log().settled();
+    const Pages trial{1};
+    if (!admit(trial.range())) GTEST_SKIP() << "ordinary pages cannot be watched on this kernel";
+    start_over();
   }
 
-  void TearDown() override {
-    watches_.clear();
-    if (monitor != nullptr) monitor->leave();
+  void TearDown() override { stop(); }
+
+  void start_over() {
+    saw_go({});
+    watched->unwatch_all();
+    watched->reset_history();
   }
 
-  void watch(Range bytes) { watches_.push_back(monitor->watch(bytes).value()); }
+  void stop() {
+    start_over();
+    if (watched->monitor().is_running()) watched->monitor().stop();
+  }
+
+  bool admit(Range range) {
+    saw_go({});
+    return watched->admit(range, do_nothing);
+  }
+
+  State probe(Range range) const { return watched->monitor().userfault().probe(range); }
 
   // Looks at once, as a cache does.
   bool saw_go(Range range) {
-    return std::ranges::any_of(read_all(monitor->log(), cursor_),
-                               [&](Range gone) { return gone.overlaps(range); });
+    bool saw = false;
+    watched->monitor().log().read([&](const MemoryEvent& event) {
+      saw |= event.range.overlaps(range);
+      watched->note(event);
+    });
+    return saw;
   }
+
+  static void touch(Range range) { std::memset(range.data(), 1, range.size()); }
 
   const size_t page_size = base_page_size();
   const Pages pages{4};
-  UnmapMonitor* monitor = nullptr;
-
- private:
-  UnmapLog::Cursor cursor_;
-  std::vector<UnmapMonitor::Watch> watches_;
+  const std::unique_ptr<WatchedMemory> watched = std::make_unique<WatchedMemory>();
 };
 
 TEST_F(Monitor, KnowsOfEachChangeByTheTimeItReturns) {
@@ -77,10 +87,10 @@ TEST_F(Monitor, KnowsOfEachChangeByTheTimeItReturns) {
       [&] {
         mremap(page.data(), page_size, page_size, MREMAP_MAYMOVE | MREMAP_FIXED, pages.range(3, 1).data());
       }};
-  for (size_t round = 0; round < 50; ++round) {
+  for (size_t round = 0; round < 20; ++round) {
     pages.map_again(0, 4);
-    const auto watched = monitor->watch(page);
-    saw_go(page);
+    start_over();
+    ASSERT_TRUE(admit(page));
     ASSERT_FALSE(saw_go(page));
     changes[round % changes.size()]();
     ASSERT_TRUE(saw_go(page)) << "round " << round;
@@ -89,114 +99,107 @@ TEST_F(Monitor, KnowsOfEachChangeByTheTimeItReturns) {
 
 TEST_F(Monitor, SeesTheBreakComeDown) {
   const auto grown = static_cast<intptr_t>(3 * page_size);
-  const Range top = Range::of(static_cast<char*>(sbrk(grown)) + 2 * page_size, page_size).value();
-  const auto watched = monitor->watch(top);
+  const auto top = reinterpret_cast<uintptr_t>(sbrk(grown)) + page_size;
+  const Range page = Range{top, top + 1}.rounded_out(page_size);
+  const bool was_admitted = admit(page);
   sbrk(-grown);
-  EXPECT_TRUE(watched);
-  EXPECT_TRUE(saw_go(top));
+  EXPECT_TRUE(was_admitted);
+  EXPECT_TRUE(saw_go(page));
 }
 
-TEST_F(Monitor, LetsTheKernelWriteToDiscardedPages) {
-  watch(pages.range());
-  madvise(pages.range().data(), pages.range().size(), MADV_DONTNEED);
+TEST_F(Monitor, LetsTheKernelWriteToDiscardedPagesButAdmitsThemNoMore) {
+  ASSERT_TRUE(admit(pages.range()));
+  madvise(pages.range().data(), page_size, MADV_DONTNEED);
+  EXPECT_FALSE(admit(pages.range()));
+  EXPECT_TRUE(admit(pages.range(1, 3)));
   const fabtests::Channel zeroes{open("/dev/zero", O_RDONLY)};
   EXPECT_EQ(read(zeroes.fd(), pages.range().data(), page_size), static_cast<ssize_t>(page_size));
 }
 
-TEST_F(Monitor, StopsWatchingWithTheLastWatch) {
-  watch(pages.range(1, 1));
-  EXPECT_TRUE(monitor->watch(pages.range(0, 3)));
-  EXPECT_EQ(pages.with_flag("uw"), ".#..");
-}
-
-TEST_F(Monitor, JoinsNearbyWatchesSoThatTheyShareAMapping) {
-  const Pages many{1000};
-  for (const size_t page : {4, 8, 1, 900}) watch(many.range(page, 1));
-  const std::string watched = many.with_flag("uw");
-  EXPECT_TRUE(watched.starts_with(".########.")) << watched;
-  EXPECT_EQ(std::ranges::count(watched, '#'), 9);
-}
-
-TEST_F(Monitor, DoesNotJoinAcrossAFileMapping) {
+TEST_F(Monitor, WatchesAWholeRunOfMappingsUpToAFile) {
   const fabtests::Channel program{open("/proc/self/exe", O_RDONLY)};
-  ASSERT_NE(mmap(pages.range(1, 1).data(), page_size, PROT_READ, MAP_PRIVATE | MAP_FIXED, program.fd(), 0),
+  ASSERT_NE(mmap(pages.range(3, 1).data(), page_size, PROT_READ, MAP_PRIVATE | MAP_FIXED, program.fd(), 0),
             MAP_FAILED);
-  watch(pages.range(0, 1));
-  watch(pages.range(3, 1));
-  EXPECT_EQ(pages.with_flag("uw"), "#..#");
-}
-
-TEST_F(Monitor, LeavesAnotherUserfaultfdsMemoryAlone) {
-  auto stale = monitor->watch(pages.range());
-  pages.map_again(0, 4);
-  Userfault other;
-  ASSERT_TRUE(other.open());
-  ASSERT_EQ(other.mark(pages.range()), 0);
-  EXPECT_EQ(monitor->watch(pages.range()), fail(FI_EBUSY));
-  stale->reset();
-  UnmapMonitor::sweep_if_running();
-  EXPECT_EQ(pages.with_flag("uw"), "####");
-}
-
-TEST_F(Monitor, RefusesSystemVMemoryWhichGoesWithoutAnEvent) {
-  for (const size_t size : available_page_sizes()) {
-    const int segment = shmget(IPC_PRIVATE, size, 0600 | (size == page_size ? 0 : SHM_HUGETLB));
-    ASSERT_GE(segment, 0);
-    void* start = shmat(segment, nullptr, 0);
-    shmctl(segment, IPC_RMID, nullptr);
-    EXPECT_FALSE(monitor->watch(Range::of(start, 100).value())) << size;
-    shmdt(start);
-  }
-}
-
-TEST_F(Monitor, SweepsMarksThatMremapCarriedAway) {
-  const Range old_place = pages.range(0, 1);
-  auto guard = fork_tracker().acquire(old_place);
-  auto watched = monitor->watch(old_place);
-  mremap(old_place.data(), page_size, 2 * page_size, MREMAP_MAYMOVE | MREMAP_FIXED, pages.range(2, 2).data());
-  guard->reset();
-  watched->reset();
-  ASSERT_EQ(pages.with_flag("dc"), "..##");
-  UnmapMonitor::sweep_if_running();
-  EXPECT_EQ(pages.with_flag("dc"), "....");
+  mprotect(pages.range(1, 1).data(), page_size, PROT_NONE);
+  EXPECT_TRUE(admit(pages.range(2, 1)));
+  EXPECT_FALSE(admit(pages.range(2, 2)));
+  EXPECT_EQ(pages.with_flag("uw"), "###.");
+  start_over();
   EXPECT_EQ(pages.with_flag("uw"), "....");
 }
 
-TEST_F(Monitor, AChildHasItsOwnAndLeavesItsParentsAlone) {
-  auto parents = monitor->watch(pages.range());
-  expect_in_child([&] {
-    parents->reset();
-    monitor = UnmapMonitor::join().value();
-    UnmapLog::Cursor cursor = monitor->log().settled();
-    watch(pages.range(0, 1));
-    pages.map_again(0, 1);
-    EXPECT_EQ(read_all(monitor->log(), cursor), std::vector<Range>{pages.range(0, 1)});
-  });
-  EXPECT_FALSE(saw_go(pages.range()));
-  EXPECT_EQ(pages.with_flag("uw"), "####");
+TEST_F(Monitor, AsksAboutEachMappingOfARange) {
+  touch(pages.range());
+  ASSERT_TRUE(admit(pages.range()));
+  EXPECT_EQ(watched->divide(pages.range()).size(), 1U);
+  mprotect(pages.range(3, 1).data(), page_size, PROT_READ);
+  const WatchedMemory::Pieces pieces = watched->divide(pages.range());
+  ASSERT_EQ(pieces.size(), 2U);
+  EXPECT_EQ(pieces[1].pages, pages.range(3, 1));
+}
+
+TEST_F(Monitor, TheProbeFindsAReplacementThatRaisedNoEvent) {
+  touch(pages.range());
+  ASSERT_TRUE(admit(pages.range()));
+  ASSERT_EQ(probe(pages.range()), State::watched);
+  const int segment = shmget(IPC_PRIVATE, page_size, 0600);
+  ASSERT_EQ(shmat(segment, pages.range(2, 1).data(), SHM_REMAP), pages.range(2, 1).data());
+  shmctl(segment, IPC_RMID, nullptr);
+  EXPECT_EQ(probe(pages.range()), State::unwatched);
+  EXPECT_TRUE(watched->divide(pages.range()).empty());
+}
+
+TEST_F(Monitor, AdmitsPrivateAnonymousMemoryAlone) {
+  for (const size_t size : available_page_sizes()) {
+    const Pages shared{1, size, MAP_SHARED};
+    const Pages own{1, size};
+    touch(own.range());
+    EXPECT_FALSE(admit(shared.range())) << size;
+    ASSERT_EQ(admit(own.range()), size == page_size || reason_not_to_watch() == nullptr) << size;
+    if (size != page_size && reason_not_to_watch() != nullptr) continue;
+    EXPECT_EQ(probe(own.range()), size == page_size ? State::watched : State::watched_huge_pages);
+  }
+}
+
+TEST_F(Monitor, KeepsOutOfTheWayOfAnotherUserfaultfd) {
+  Userfault other;
+  ASSERT_TRUE(other.open());
+  EXPECT_FALSE(admit(pages.range()));
+  EXPECT_TRUE(other.watch(pages.range()));
+}
+
+TEST_F(Monitor, StartsOverWhenAWatchedMappingIsFullOfHoles) {
+  const Pages many{20};
+  ASSERT_TRUE(admit(many.range()));
+  for (size_t page = 1; page < 20; page += 2) many.map_again(page, 1);
+  saw_go({});
+  EXPECT_TRUE(watched->must_start_over());
 }
 
 TEST_F(Monitor, KnowsOfAnUnmapThatHasNotReturned) {
+  const Pages other{1};
+  touch(pages.range());
   Userfault unread;
   ASSERT_TRUE(unread.open());
-  ASSERT_EQ(unread.mark(pages.range()), 0);
-  EXPECT_EQ(unread.may_have_event_under_way(), !kernel_is_at_least("5.15"));
-  std::thread unmapper{[&] { pages.map_again(0, 4); }};
-  for (fabtests::Deadline deadline; !unread.may_have_event_under_way();) deadline.pause("the event");
+  ASSERT_TRUE(unread.watch(pages.range()) && unread.watch(other.range()));
+  EXPECT_EQ(unread.probe(pages.range()), State::watched);
+  std::thread unmapper{[&] { other.map_again(0, 1); }};
+  for (fabtests::Deadline deadline; unread.probe(pages.range()) != State::changing;)
+    deadline.pause("the event");
   unread.close();
   unmapper.join();
 }
 
-TEST_F(Monitor, ItsThreadAndFilesGoWithTheLastMember) {
+TEST_F(Monitor, ItsThreadsAndFileGoWhenItStops) {
   const auto entries = [](const char* folder) {
     return std::distance(std::filesystem::directory_iterator{folder}, {});
   };
   const auto files = entries("/proc/self/fd");
   const auto threads = entries("/proc/self/task");
-  std::exchange(monitor, nullptr)->leave();
-  EXPECT_EQ(entries("/proc/self/fd"), files - 2);
-  for (fabtests::Deadline deadline; entries("/proc/self/task") >= threads;)
-    deadline.pause("the thread's end");
+  stop();
+  EXPECT_EQ(entries("/proc/self/fd"), files - 1);
+  for (fabtests::Deadline deadline; entries("/proc/self/task") > threads - 2;)
+    deadline.pause("the threads' end");
 }
 
 }  // namespace

@@ -103,7 +103,39 @@ void Domain::abandon_inherited() noexcept {
     }
   }
   regions_.abandon();
+  has_pin_requests_ = false;
   live_.reset();
+}
+
+void Domain::pin_soon(PinRequest& request) noexcept {
+  if (!thread_safe_) return request.finish(request, request.pins.pin_missing(cache(), request.buffers));
+  request.ticket = 0;
+  live_->pin_requests.push_back(request);
+  has_pin_requests_ = true;
+}
+
+void Domain::serve_pin_requests() noexcept {
+  // An outer guard will do it.
+  if (lock_.is_reentered() || !is_current()) return;
+  auto& requests = live_->pin_requests;
+  for (;;) {
+    has_pin_requests_ = false;
+    auto request = std::ranges::find(requests, 0U, &PinRequest::ticket);
+    if (request == requests.end()) return;
+
+    // Another thread may end the request meanwhile, so this works on copies.
+    const uint64_t ticket = request->ticket = ++live_->last_ticket;
+    std::array<iovec, memory::TransferPins::max_parts> buffers{};
+    std::ranges::copy(request->buffers, buffers.begin());
+    memory::TransferPins pins = std::move(request->pins);
+    const Status status = unguarded([&] { return pins.pin_missing(cache(), buffers); });
+
+    request = std::ranges::find(requests, ticket, &PinRequest::ticket);
+    if (request == requests.end()) continue;
+    request->unlink();
+    request->pins = std::move(pins);
+    request->finish(*request, status);
+  }
 }
 
 int Domain::revive() noexcept {

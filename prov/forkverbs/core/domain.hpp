@@ -11,7 +11,7 @@
 #include "core/fabric.hpp"
 #include "core/info.hpp"
 #include "core/mr_table.hpp"
-#include "memory/cache.hpp"
+#include "core/pin_request.hpp"
 #include "memory/protection_domain.hpp"
 #include "process/locks.hpp"
 #include "verbs/device.hpp"
@@ -55,10 +55,17 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   // Guards a call under FI_THREAD_SAFE, and every cold call.
   class Locked {
    public:
-    explicit Locked(Domain& domain) noexcept : guard_{domain.lock_} {}
+    explicit Locked(Domain& domain) noexcept : domain_{domain} { domain.lock_.lock(); }
+    Locked(const Locked&) = delete;
+    Locked& operator=(const Locked&) = delete;
+    ~Locked() {
+      if (domain_.has_pin_requests_) [[unlikely]]
+        domain_.serve_pin_requests();
+      domain_.lock_.unlock();
+    }
 
    private:
-    std::lock_guard<process::Mutex> guard_;
+    Domain& domain_;
   };
 
   // Guards a call under FI_THREAD_DOMAIN. It only tells a child that the fork came in mid-call.
@@ -112,6 +119,19 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   memory::ProtectionDomain& pd() const noexcept { return *live_->pd; }
   memory::Cache& cache() const noexcept { return *live_->cache; }
 
+  // Runs a slow call inside either guard, with the guard let go, so that other threads and forks go on.
+  template <class Call>
+  auto unguarded(Call call) noexcept {
+    const bool was_locked = lock_.held_by_this_thread();
+    if (was_locked) lock_.unlock();
+    auto result = call();
+    if (was_locked) lock_.lock();
+    return result;
+  }
+
+  // Pins the request's missing buffers and finishes it, now if that holds up no other thread.
+  void pin_soon(PinRequest& request) noexcept;
+
  private:
   friend class Member;
 
@@ -119,15 +139,19 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
     std::shared_ptr<verbs::Device> device;
     std::unique_ptr<memory::ProtectionDomain> pd;
     std::optional<memory::Cache> cache;
+    boost::intrusive::list<PinRequest, boost::intrusive::constant_time_size<false>> pin_requests;
+    uint64_t last_ticket = 0;
   };
 
   [[gnu::cold]] int revive() noexcept;
   Status build();
+  [[gnu::cold]] void serve_pin_requests() noexcept;
 
   // The epoch in which everything was built. It is never zero, which is what a new child reads.
   std::atomic<process::Epoch> epoch_;
   std::atomic<bool> busy_{false};
   bool thread_safe_;
+  bool has_pin_requests_ = false;
   process::ObjectLock lock_{process::Rank::domain};
   // The epoch that whatever live state there is belongs to.
   process::Epoch live_epoch_;

@@ -51,7 +51,7 @@ Result<fid_mr*> Mr::open(Domain& domain, const fi_mr_attr& attributes, uint64_t 
     return fail(FI_EINVAL);
   }
   auto region = std::make_unique<Mr>(domain, attributes, (flags & no_cache_flag) == 0);
-  FV_TRY(region->build());
+  FV_TRY(region->build(nullptr));
 
   MrTable& table = domain.regions();
   const std::lock_guard guard{table.lock()};
@@ -73,40 +73,56 @@ Mr::Mr(Domain& domain, const fi_mr_attr& attributes, bool cacheable) noexcept
   mem_desc = this;
 }
 
-Status Mr::build() noexcept {
-  const auto keep = [this](auto result, auto& owner) -> Status {
-    if (!result) {
-      memory::explain_failure(result.error(), length_);
-      return fail(result.error());
-    }
-    lkey_ = result->lkey();
-    rkey_ = result->rkey();
-    owner = std::move(*result);
-    return {};
-  };
+Result<memory::Lease> Mr::pin() const noexcept {
+  using Keep = memory::Cache::Keep;
+  memory::Range bytes;
+  FV_TRY_ASSIGN(bytes, memory::Range::of(start_, length_));
+  memory::Cache& cache = domain_.cache();
   // A remote key must stop working when its region is closed, so the cache never holds one for us.
-  if (length_ != 0 && cacheable_ && !is_remote()) {
-    FV_TRY(keep(domain_.cache().acquire(start_, length_, ibv_access_), lease_));
-  } else if (length_ != 0) {
-    const auto create = [&] {
-      return memory::Registration::create(domain_.pd(), start_, length_, ibv_access_);
-    };
-    FV_TRY(keep(memory::Cache::making_room(create), registration_));
-  }
+  const Keep keep = cacheable_ && !is_remote() ? Keep::if_possible : Keep::never;
+  const auto acquire = [&](int access) -> Result<memory::Lease> {
+    // A region may stay open for good, and every fork copies all that it keeps pinned.
+    const size_t max_size = 2 * (length_ + memory::base_page_size());
+    memory::Lease found = keep != Keep::never ? cache.find(bytes, access, max_size) : memory::Lease{};
+    return found ? std::move(found) : cache.add(bytes, access, keep);
+  };
+  if (domain_.endpoint_type() != FI_EP_RDM) return acquire(ibv_access_);
+
+  // Large messages are sent through windows, which only writable memory can have.
+  const int access = ibv_access_ | domain_.pd().full_local_access();
+  auto lease = acquire(access);
+  if (!lease && lease.error() == -FI_EFAULT && access != ibv_access_) return acquire(ibv_access_);
+  return lease;
+}
+
+void Mr::adopt(memory::Lease lease) noexcept {
+  lease_ = std::move(lease);
+  lkey_ = lease_ ? lease_.get()->lkey : 0;
+  rkey_ = lease_ ? lease_.get()->rkey : 0;
   if (domain_.regions().key_kind() == KeyKind::hardware) key = rkey_;
   registered_.store(true, std::memory_order_release);
+}
+
+// No lock is held while it pins, so in a child two threads may both do that. The first to finish wins.
+Status Mr::build(process::Mutex* lock) noexcept {
+  auto lease = length_ != 0 ? pin() : memory::Lease{};
+  if (!lease) {
+    memory::explain_failure(lease.error(), length_);
+    return fail(lease.error());
+  }
+  if (lock != nullptr) lock->lock();
+  if (!registered_) adopt(std::move(*lease));
+  if (lock != nullptr) lock->unlock();
   return {};
 }
 
 Status Mr::revive() noexcept {
-  const std::lock_guard guard{domain_.regions().lock()};
-  return registered_ ? Status{} : build();
+  return build(&domain_.regions().lock());
 }
 
 void Mr::abandon() noexcept {
   registered_ = false;
   lease_.reset();
-  registration_.reset();
   if (domain_.regions().key_kind() == KeyKind::hardware) key = FI_KEY_NOTAVAIL;
 }
 

@@ -3,7 +3,6 @@
 
 #include "base/iov.hpp"
 #include "core/domain.hpp"
-#include "memory/registration.hpp"
 
 namespace forkverbs::core {
 
@@ -25,11 +24,14 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
   bool is_current() const noexcept { return registered_.load(std::memory_order_acquire); }
   uint32_t lkey() const noexcept { return lkey_; }
   uint32_t rkey() const noexcept { return rkey_; }
+  const memory::Lease& lease() const noexcept { return lease_; }
 
   Domain& domain() const noexcept { return domain_; }
   bool is_remote() const noexcept { return (access_ & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0; }
   bool allows(uint64_t access) const noexcept { return (access_ & access) == access; }
-  bool device_allows(int ibv_access) const noexcept { return (ibv_access_ & ibv_access) == ibv_access; }
+  bool device_allows(int ibv_access) const noexcept {
+    return lease_ && (lease_.access() & ibv_access) == ibv_access;
+  }
   bool covers(uint64_t address, size_t length) const noexcept {
     const uint64_t offset = address - reinterpret_cast<uintptr_t>(start_);
     return offset <= length_ && length <= length_ - offset;
@@ -39,7 +41,10 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
   int close() noexcept;
 
  private:
-  Status build() noexcept;
+  Result<memory::Lease> pin() const noexcept;
+  void adopt(memory::Lease lease) noexcept;
+  // `lock` is for a region that other threads know of.
+  Status build(process::Mutex* lock) noexcept;
   [[gnu::cold]] Status revive() noexcept;
 
   std::atomic<bool> registered_{false};
@@ -53,7 +58,6 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
   uint64_t access_;
   int ibv_access_;
   memory::Lease lease_;
-  std::optional<memory::Registration> registration_;
 };
 
 }  // namespace forkverbs::core

@@ -217,7 +217,6 @@ void Reaper::look_around_if_due() noexcept {
 
 void Reaper::look_around(Milliseconds now) noexcept {
   next_look_ = now + look_interval;
-  domain().cache().drop_unmapped();
   verbs::Device& device = domain().device();
   const bool stirred = poll(watched_.data(), watched_.size(), 0) > 0;
   const bool round_is_due = now >= next_round_ || watched_[timer_index].revents != 0;

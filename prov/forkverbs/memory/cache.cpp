@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/cache.hpp"
 
+#include <chrono>
+#include <thread>
+
 #include "base/settings.hpp"
 #include "base/statistics.hpp"
 #include "memory/fork_policy.hpp"
@@ -8,141 +11,198 @@
 namespace forkverbs::memory {
 namespace {
 
-// Guards the list. It comes before the caches' own locks, of which a thread holds one at a time.
 using CachesSection = process::Section<process::Rank::cache>;
 
-constinit process::PerProcess<boost::intrusive::list<Cache>> caches;
+constexpr int remote_access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+bool is_possible() noexcept {
+  const char* reason = reason_not_to_watch();
+  // Advice on an idle entry would go on splitting the program's mapping.
+  if (reason == nullptr && (is_advising() || !kernel_copies_on_fork())) {
+    reason = "the fork mode is madvise, or the kernel does not report copy-on-fork";
+  }
+  if (reason != nullptr) FV_INFO(FI_LOG_MR, "the registration cache is off: %s", reason);
+  return reason == nullptr;
+}
 
 }  // namespace
 
+struct Cache::Shared {
+  boost::intrusive::list<Cache> caches;
+  WatchedMemory watched;
+
+  void retire_overlapping(Range range) noexcept {
+    for (Cache& cache : caches) cache.index_.retire_overlapping(range);
+  }
+
+  void read_log() noexcept {
+    watched.monitor().log().read([this](const MemoryEvent& event) {
+      // The event of a move does not say by how much the mapping grew.
+      const bool has_moved = event.kind == MemoryEvent::Kind::moved_here;
+      retire_overlapping({event.range.start, has_moved ? all_addresses.end : event.range.end});
+      watched.note(event);
+    });
+    if (!watched.must_start_over()) return;
+    retire_overlapping(all_addresses);
+    watched.unwatch_all();
+  }
+};
+
+Cache::Shared& Cache::shared_by_process() noexcept {
+  static constinit process::PerProcess<Shared> shared;
+  const CachesSection section;
+  return shared.get();
+}
+
 Cache::Cache(ProtectionDomain& domain) noexcept
     : domain_{domain},
+      shared_{shared_by_process()},
       index_{settings.cache_max_count, settings.cache_max_size},
-      may_join_monitor_{settings.cache_enabled && settings.cache_max_count != 0 &&
-                        settings.cache_max_size != 0} {
-  const CachesSection section;
-  caches.get().push_back(*this);
+      is_enabled_{settings.cache_enabled && is_possible()} {
+  const Guard guard{lock_};
+  shared_.caches.push_back(*this);
 }
 
 Cache::~Cache() {
   if (origin_.is_inherited()) return;
-  const CachesSection section;
-  caches.get().erase(caches.get().iterator_to(*this));
+  Guard guard{lock_};
   index_.retire_overlapping(all_addresses);
-  if (UnmapMonitor* monitor = monitor_) monitor->leave();
+  unpin_retired(shared_, guard);
+  shared_.caches.erase(shared_.caches.iterator_to(*this));
+  const bool was_last = shared_.caches.empty();
+  if (was_last) {
+    // A child of _Fork keeps the userfaultfd open. Memory that it still watched could then never be unmapped.
+    shared_.read_log();
+    shared_.watched.unwatch_all();
+    shared_.watched.reset_history();
+  }
+  guard.unlock();
+  while (unpinning_ != 0) std::this_thread::sleep_for(std::chrono::microseconds{50});
+  if (was_last && shared_.watched.monitor().is_running()) shared_.watched.monitor().stop();
 }
 
-Result<Lease> Cache::acquire(const void* start, size_t length, int access, process::ThreadId owner) noexcept {
-  const Result<Range> bytes = Range::of(start, length);
-  if (!bytes) return fail(bytes.error());
-  {
-    const std::lock_guard guard{lock_};
-    if (CacheEntry* entry = find(*bytes, access, owner)) [[likely]]
-      return Lease{*this, *entry};
-  }
-  return acquire_new(*bytes, access, owner);
-}
-
-bool Cache::evict_idle() noexcept {
-  const CachesSection section;
-  bool evicted = false;
-  for (Cache& cache : caches.get()) {
-    const std::lock_guard guard{cache.lock_};
-    while (cache.index_.evict_oldest()) evicted = true;
-  }
-  return evicted;
-}
-
-void Cache::flush_all() noexcept {
-  const CachesSection section;
-  for (Cache& cache : caches.get()) {
-    const std::lock_guard guard{cache.lock_};
-    cache.index_.retire_overlapping(all_addresses);
-  }
-}
-
-// Holds the entry that it finds.
-inline CacheEntry* Cache::find(Range bytes, int access, process::ThreadId owner) noexcept {
-  drop_unmapped();
-  CacheEntry* entry = index_.find(bytes, access);
-  if (entry == nullptr) return nullptr;
-  if (entry->owner != owner) [[unlikely]] {
-    // The last owner may be inside munmap, and the new one may have been given the address already.
-    if (monitor_.load()->may_have_event_under_way()) {
-      index_.retire(*entry);
-      return nullptr;
-    }
-    drop_unmapped();
-    entry = index_.find(bytes, access);
-    if (entry == nullptr) return nullptr;
-    entry->owner = owner;
-  }
+Lease Cache::find(Range bytes, int access, size_t max_size) noexcept {
+  const Range pages = bytes.rounded_out(page_size_);
+  const std::lock_guard guard{lock_};
+  // An entry that is known to be stale is not probed, since the memory may be another userfaultfd's by now.
+  if (shared_.watched.monitor().log().has_news()) [[unlikely]]
+    shared_.read_log();
+  CacheEntry* entry = index_.find(pages, access, max_size);
+  if (entry == nullptr || !prove(*entry, pages)) [[unlikely]]
+    return {};
+  if (!std::exchange(entry->has_had_hit, true)) shared_.watched.note_hit();
   index_.hold(*entry);
   statistics.cache_hits.fetch_add(1, std::memory_order_relaxed);
-  return entry;
+  return {*this, *entry};
 }
 
-[[gnu::noinline]] Result<Lease> Cache::acquire_new(Range bytes, int access,
-                                                   process::ThreadId owner) noexcept {
-  statistics.cache_misses.fetch_add(1, std::memory_order_relaxed);
-  return making_room([&] { return add(bytes, access, owner); });
+// An event alone proves nothing: munmap frees the address before it raises one, and shmat raises none.
+inline bool Cache::prove(CacheEntry& entry, Range pages) noexcept {
+  UnmapMonitor& monitor = shared_.watched.monitor();
+  for (const WatchedMemory::Piece& piece : entry.pieces) {
+    const Range used = piece.pages.clipped_to(pages);
+    if (used.empty()) continue;
+    const Userfault::State state = monitor.userfault().probe(used);
+    if (state == piece.state) [[likely]]
+      continue;
+    if (state != Userfault::State::changing) index_.retire(entry);
+    return false;
+  }
+  if (monitor.log().has_news()) [[unlikely]]
+    shared_.read_log();
+  return entry.indexed;
 }
 
-Result<Lease> Cache::add(Range bytes, int access, process::ThreadId owner) noexcept {
-  const std::lock_guard guard{lock_};
-  CacheEntry* entry = index_.create(bytes, access);
+Result<Lease> Cache::add(Range bytes, int access, Keep keep) noexcept {
+  const bool tries_to_keep = keep != Keep::never && (access & remote_access) == 0;
+  if (tries_to_keep) statistics.cache_misses.fetch_add(1, std::memory_order_relaxed);
+  const bool may_admit = tries_to_keep && is_enabled_;
+
+  Guard guard{lock_};
+  CacheEntry* entry = index_.create(bytes.rounded_out(page_size_), access);
   if (entry == nullptr) return fail(FI_ENOMEM);
   Lease lease{*this, *entry};
   // Watching comes before pinning, so that no change can slip between the two.
-  entry->watch = watch(bytes);
-  FV_TRY_ASSIGN(entry->registration, Registration::create(domain_, bytes.data(), bytes.size(), access));
-  entry->owner = owner;
-  // Another thread may have added the same memory since we looked.
-  if (entry->watch && index_.find(bytes, access) == nullptr) index_.insert(*entry);
+  bool is_kept = false;
+  if (may_admit) {
+    shared_.read_log();
+    is_kept = shared_.watched.admit(entry->pages, drop_unmapped) && index_.insert(*entry);
+    shared_.read_log();
+  }
+  unpin_retired(shared_, guard);
+  guard.unlock();
+  if (!is_kept && keep == Keep::or_decline) return Lease{};
+
+  // A key that a peer may get covers the bytes alone.
+  const Range pinned = is_kept ? entry->pages : bytes;
+  auto registration =
+      making_room([&] { return Registration::create(domain_, pinned.data(), pinned.size(), access); });
+  if (registration) entry->registration = std::move(*registration);
+  if (is_kept) finish_adding(*entry);
+  if (!registration) return fail(registration.error());
   return lease;
 }
 
-// Empty if the range is not to be cached.
-UnmapMonitor::Watch Cache::watch(Range bytes) noexcept {
-  if (std::exchange(may_join_monitor_, false)) join_monitor();
-  UnmapMonitor* monitor = monitor_;
-  if (monitor == nullptr) return {};
-  if (monitor->is_full()) index_.evict_oldest();
-  auto watched = monitor->watch(bytes);
-  if (!watched || !index_.make_room(bytes.size())) return {};
-  return std::move(*watched);
-}
-
-void Cache::join_monitor() noexcept {
-  if (!may_start_thread()) {
-    FV_INFO(FI_LOG_MR, "the registration cache is off: on this kernel its thread would make a fork unsafe");
-    return;
+void Cache::finish_adding(CacheEntry& entry) noexcept {
+  Guard guard{lock_};
+  shared_.read_log();
+  if (!entry.registration) index_.retire(entry);
+  if (entry.indexed) entry.pieces = shared_.watched.divide(entry.pages);
+  if (!entry.pieces.empty()) {
+    index_.retire_inside(entry);
+  } else if (entry.indexed) {
+    shared_.retire_overlapping(entry.pages);
+    shared_.watched.forget(entry.pages);
   }
-  const auto monitor = UnmapMonitor::join();
-  if (!monitor) {
-    FV_INFO(FI_LOG_MR, "the registration cache is off (%s): allow the userfaultfd system call to have it",
-            error_text(monitor.error()));
-    return;
-  }
-  const UnmapLog::Cursor now = (*monitor)->log().settled();
-  seen_version_ = now.version;
-  log_position_ = now.position;
-  monitor_ = *monitor;
-}
-
-void Cache::read_log() noexcept {
-  const std::lock_guard guard{lock_};
-  UnmapLog::Cursor cursor{seen_version_, log_position_};
-  monitor_.load()->log().read(cursor, [this](Range gone) { index_.retire_overlapping(gone); });
-  seen_version_ = cursor.version;
-  log_position_ = cursor.position;
+  unpin_retired(shared_, guard);
 }
 
 void Cache::release(CacheEntry& entry) noexcept {
   if (origin_.is_inherited()) [[unlikely]]
     return;
-  const std::lock_guard guard{lock_};
-  index_.release(entry);
+  Guard guard{lock_};
+  if (index_.release(entry)) [[likely]]
+    return;
+  Registration registration = index_.destroy(entry);
+  guard.unlock();
+  // This thread does it itself, since a remote right must have ended by the time that it goes on.
+  registration.reset();
+}
+
+bool Cache::evict_idle(size_t budget) noexcept {
+  Shared& shared = shared_by_process();
+  Guard guard{process::global_lock(process::Rank::cache)};
+  shared.read_log();
+  for (Cache& cache : shared.caches) cache.index_.trim_idle(budget);
+  return unpin_retired(shared, guard);
+}
+
+// The monitor calls it, so that unmapped memory is freed while the program computes.
+void Cache::drop_unmapped() noexcept {
+  Shared& shared = shared_by_process();
+  Guard guard{process::global_lock(process::Rank::cache)};
+  shared.read_log();
+  unpin_retired(shared, guard);
+}
+
+bool Cache::unpin_retired(Shared& shared, Guard& guard) noexcept {
+  for (bool has_unpinned = false;; has_unpinned = true) {
+    const auto cache =
+        std::ranges::find_if(shared.caches, [](const Cache& each) { return each.index_.has_retired(); });
+    if (cache == shared.caches.end()) return has_unpinned;
+    Registration registration = cache->index_.take_retired();
+    ++cache->unpinning_;
+    guard.unlock();
+    registration.reset();
+    --cache->unpinning_;
+    guard.lock();
+  }
+}
+
+Lease Lease::share() const noexcept {
+  const std::lock_guard guard{cache_->lock_};
+  cache_->index_.hold(*entry_);
+  return {*cache_, *entry_};
 }
 
 }  // namespace forkverbs::memory

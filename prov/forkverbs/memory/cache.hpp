@@ -2,7 +2,6 @@
 #pragma once
 
 #include "memory/cache_index.hpp"
-#include "memory/unmap_monitor.hpp"
 
 namespace forkverbs::memory {
 
@@ -21,8 +20,11 @@ class Lease {
   }
   ~Lease() { reset(); }
 
-  uint32_t lkey() const noexcept { return entry_->registration.lkey(); }
-  uint32_t rkey() const noexcept { return entry_->registration.rkey(); }
+  // Another lease on the same registration.
+  Lease share() const noexcept;
+
+  ibv_mr* get() const noexcept { return entry_->registration.get(); }
+  int access() const noexcept { return entry_->access; }
   explicit operator bool() const noexcept { return entry_ != nullptr; }
   inline void reset() noexcept;
 
@@ -34,31 +36,38 @@ class Lease {
   CacheEntry* entry_ = nullptr;
 };
 
-// One domain's registrations, kept for reuse until their memory goes. Any thread may call it.
+// One domain's registrations. One is used again only once the kernel has confirmed that its pages are still
+// the mapped ones. Any thread may call it, and no lock is held while pages are pinned or unpinned.
 // A child may only destroy one that it inherited.
 class Cache : public boost::intrusive::list_base_hook<NormalLink> {
  public:
+  enum class Keep : uint8_t {
+    never,
+    if_possible,
+    // Registers nothing that could not be kept, and gives an empty lease.
+    or_decline,
+  };
+
+  // Make and destroy it under the control lock.
   explicit Cache(ProtectionDomain& domain) noexcept;
   Cache(const Cache&) = delete;
   Cache& operator=(const Cache&) = delete;
   ~Cache();
 
-  // What cannot be cached is registered for the life of the lease. Logs no failure; see explain_failure.
-  // `owner` is the thread that handed us the buffer, and so presumably the one that maps and unmaps it.
-  Result<Lease> acquire(const void* start, size_t length, int access,
-                        process::ThreadId owner = process::this_thread()) noexcept;
+  const ProtectionDomain& domain() const noexcept { return domain_; }
+  bool may_keep() const noexcept { return is_enabled_; }
 
-  // Unpins memory that the application has unmapped. Two loads when there is none.
-  void drop_unmapped() noexcept {
-    const UnmapMonitor* monitor = monitor_.load(std::memory_order_acquire);
-    if (monitor != nullptr && monitor->log().has_news(seen_version_.load(std::memory_order_relaxed)))
-        [[unlikely]]
-      read_log();
-  }
+  // A registration of at most `max_size` bytes that covers the range, or an empty lease. A hit costs one
+  // system call for each mapping that the range lies in, and no allocation.
+  Lease find(Range bytes, int access, size_t max_size = SIZE_MAX) noexcept;
 
-  // Drops what is not in use from every cache, since the limits on pinning are the whole process's.
-  // True if there was any.
-  static bool evict_idle() noexcept;
+  // Registers the range, which may take long. Remote rights are never kept. Logs no failure; see
+  // explain_failure.
+  Result<Lease> add(Range bytes, int access, Keep keep) noexcept;
+
+  // Drops what is not in use from every cache, but for the latest `budget` bytes of ordinary pages. The
+  // limits on pinning, and the cost of a fork, are the whole process's. True if anything was dropped.
+  static bool evict_idle(size_t budget = 0) noexcept;
 
   // Calls `pin`, and once more if it lacked room that idle registrations could give up.
   template <class Pin>
@@ -68,28 +77,29 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
     return result;
   }
 
-  // Empties every cache. Leases stay valid.
-  static void flush_all() noexcept;
-
  private:
   friend class Lease;
+  struct Shared;
+  using Guard = std::unique_lock<process::Mutex>;
 
-  CacheEntry* find(Range bytes, int access, process::ThreadId owner) noexcept;
-  Result<Lease> acquire_new(Range bytes, int access, process::ThreadId owner) noexcept;
-  Result<Lease> add(Range bytes, int access, process::ThreadId owner) noexcept;
-  UnmapMonitor::Watch watch(Range bytes) noexcept;
-  void join_monitor() noexcept;
-  void read_log() noexcept;
+  static Shared& shared_by_process() noexcept;
+  static void drop_unmapped() noexcept;
+  static bool unpin_retired(Shared& shared, Guard& guard) noexcept;
+
+  bool prove(CacheEntry& entry, Range pages) noexcept;
+  void finish_adding(CacheEntry& entry) noexcept;
   void release(CacheEntry& entry) noexcept;
 
   ProtectionDomain& domain_;
   process::Origin origin_;
-  process::ObjectLock lock_{process::Rank::cache};
+  // One lock guards every cache, and what they share.
+  process::Mutex& lock_ = process::global_lock(process::Rank::cache);
+  Shared& shared_;
   CacheIndex index_;
-  bool may_join_monitor_;
-  std::atomic<UnmapMonitor*> monitor_{nullptr};
-  std::atomic<uint64_t> seen_version_{0};
-  uint64_t log_position_ = 0;
+  const size_t page_size_ = base_page_size();
+  const bool is_enabled_;
+  // Registrations that some thread has taken away, and is still releasing.
+  std::atomic<size_t> unpinning_{0};
 };
 
 inline void Lease::reset() noexcept {

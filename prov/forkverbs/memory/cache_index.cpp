@@ -3,57 +3,72 @@
 
 namespace forkverbs::memory {
 
-CacheEntry* CacheIndex::create(Range bytes, int access) noexcept {
+CacheEntry* CacheIndex::create(Range pages, int access) noexcept {
   CacheEntry* entry = storage_.create();
   if (entry == nullptr) return nullptr;
-  entry->bytes = bytes;
+  entry->pages = pages;
   entry->access = access;
   return entry;
 }
 
-bool CacheIndex::make_room(size_t bytes) noexcept {
-  if (bytes > max_bytes_) return false;
-  while (count() >= max_count_ || bytes_ > max_bytes_ - bytes) {
-    if (!evict_oldest()) return false;
+bool CacheIndex::insert(CacheEntry& entry) noexcept {
+  const size_t size = entry.pages.size();
+  if (size > max_bytes_) return false;
+  while (count() >= max_count_ || bytes_ > max_bytes_ - size) {
+    if (idle_.empty()) return false;
+    retire(idle_.front());
   }
+  entries_.insert(entry);
+  entry.indexed = true;
+  bytes_ += size;
   return true;
 }
 
-void CacheIndex::insert(CacheEntry& entry) noexcept {
-  if (!is_remote(entry.access)) {
-    auto other = entries_.lower_bound(Key{entry.access, entry.bytes.start, 0});
-    while (other != entries_.end() && other->access == entry.access && entry.bytes.contains(other->bytes)) {
-      retire(*other++);
-    }
-  }
-  entry.indexed = entries_.insert(entry).second;
-  if (entry.indexed) bytes_ += entry.bytes.size();
-}
-
 void CacheIndex::retire(CacheEntry& entry) noexcept {
+  if (!std::exchange(entry.indexed, false)) return;
   entries_.erase(entries_.iterator_to(entry));
-  bytes_ -= entry.bytes.size();
-  entry.indexed = false;
-  if (entry.users != 0) return;
-  idle_.erase(idle_.iterator_to(entry));
-  destroy(entry);
+  bytes_ -= entry.pages.size();
+  if (entry.users == 0) retired_.splice(retired_.end(), idle_, idle_.iterator_to(entry));
 }
 
 void CacheIndex::retire_overlapping(Range range) noexcept {
   for (auto next = entries_.begin(); next != entries_.end();) {
     CacheEntry& entry = *next++;
-    if (entry.bytes.overlaps(range)) retire(entry);
+    if (entry.pages.overlaps(range)) retire(entry);
   }
 }
 
-bool CacheIndex::evict_oldest() noexcept {
-  if (idle_.empty()) return false;
-  retire(idle_.front());
-  return true;
+void CacheIndex::retire_inside(const CacheEntry& outer) noexcept {
+  auto next = entries_.lower_bound(Key{outer.access, outer.pages.start, 0});
+  while (next != entries_.end() && next->access == outer.access && next->pages.start < outer.pages.end) {
+    CacheEntry& entry = *next++;
+    if (&entry != &outer && outer.pages.contains(entry.pages)) retire(entry);
+  }
 }
 
-void CacheIndex::destroy(CacheEntry& entry) noexcept {
+void CacheIndex::trim_idle(size_t& budget) noexcept {
+  const auto is_huge = [](const auto& piece) { return piece.state == Userfault::State::watched_huge_pages; };
+  for (auto kept = idle_.end(); kept != idle_.begin();) {
+    CacheEntry& entry = *std::prev(kept);
+    if (entry.pages.size() > budget || std::ranges::any_of(entry.pieces, is_huge)) {
+      retire(entry);
+    } else {
+      budget -= entry.pages.size();
+      --kept;
+    }
+  }
+}
+
+Registration CacheIndex::take_retired() noexcept {
+  CacheEntry& entry = retired_.front();
+  retired_.pop_front();
+  return destroy(entry);
+}
+
+Registration CacheIndex::destroy(CacheEntry& entry) noexcept {
+  Registration registration = std::move(entry.registration);
   storage_.destroy(&entry);
+  return registration;
 }
 
 }  // namespace forkverbs::memory

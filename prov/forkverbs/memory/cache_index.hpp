@@ -5,7 +5,9 @@
 #include <boost/intrusive/set.hpp>
 #include <tuple>
 
+#include "base/slab.hpp"
 #include "memory/registration.hpp"
+#include "memory/watched_memory.hpp"
 
 namespace forkverbs::memory {
 
@@ -13,61 +15,69 @@ using NormalLink = boost::intrusive::link_mode<boost::intrusive::normal_link>;
 
 struct CacheEntry : boost::intrusive::set_base_hook<NormalLink>,
                     boost::intrusive::list_base_hook<NormalLink> {
-  Range bytes;
+  Range pages;
   int access = 0;
   uint32_t users = 1;
-  // An entry that is not in the index goes with its last user.
+  // An entry that is not in the index is destroyed by its last user.
   bool indexed = false;
-  process::ThreadId owner = 0;
-  IntervalTracker::Hold watch;
+  bool has_had_hit = false;
+  // Empty until the pages are pinned. An entry is indexed before that, so that no event can miss it.
+  WatchedMemory::Pieces pieces;
   Registration registration;
 };
 
-// Which registrations a cache has, and which of them to drop first. It registers nothing itself.
+// Which registrations a cache has, and which of them to drop first. It neither registers nor deregisters.
 // Its destructor frees the entries without releasing them, which is what a child needs.
 class CacheIndex {
  public:
   CacheIndex(size_t max_count, size_t max_bytes) noexcept : max_count_{max_count}, max_bytes_{max_bytes} {}
 
-  // An entry with the same rights that covers the bytes. With remote rights it covers no others, since
-  // its key goes to a peer.
-  CacheEntry* find(Range bytes, int access) noexcept {
-    const bool exact = is_remote(access);
-    auto entry = entries_.upper_bound(Key{access, bytes.start, exact ? bytes.end : UINTPTR_MAX});
-    if (entry == entries_.begin()) return nullptr;
-    --entry;
-    const bool fits = exact ? entry->bytes == bytes : entry->bytes.contains(bytes);
-    return fits && entry->access == access ? &*entry : nullptr;
+  // A pinned entry with the same rights that covers the pages, and has at most `max_size` bytes.
+  CacheEntry* find(Range pages, int access, size_t max_size) noexcept {
+    const auto serves = [&](const CacheEntry& entry) {
+      return entry.access == access && entry.pages.contains(pages) && entry.pages.size() <= max_size &&
+             !entry.pieces.empty();
+    };
+    auto entry = entries_.lower_bound(Key{access, pages.start, pages.end});
+    if (entry != entries_.end() && serves(*entry)) [[likely]]
+      return &*entry;
+    // Small entries may lie between these pages and the start of a large one. Looking past a few is enough.
+    for (int left = 8; left != 0 && entry != entries_.begin(); --left) {
+      if (serves(*--entry)) return &*entry;
+    }
+    return nullptr;
   }
 
   void hold(CacheEntry& entry) noexcept {
     if (entry.users++ == 0) idle_.erase(idle_.iterator_to(entry));
   }
 
-  void release(CacheEntry& entry) noexcept {
-    if (--entry.users != 0) return;
-    if (entry.indexed) [[likely]] {
-      idle_.push_back(entry);
-    } else {
-      destroy(entry);
-    }
+  // False if that was the last use of an entry that is not in the index. The caller then destroys it.
+  [[nodiscard]] bool release(CacheEntry& entry) noexcept {
+    if (--entry.users != 0) return true;
+    if (entry.indexed) idle_.push_back(entry);
+    return entry.indexed;
   }
+  Registration destroy(CacheEntry& entry) noexcept;
 
   // Held once, and not in the index. Null when memory has run out.
-  CacheEntry* create(Range bytes, int access) noexcept;
+  CacheEntry* create(Range pages, int access) noexcept;
 
-  // Drops idle entries until one more of this size fits the bounds. False if it cannot.
-  bool make_room(size_t bytes) noexcept;
+  // Retires idle entries until this one fits the bounds, and adds it. False if it cannot fit.
+  bool insert(CacheEntry& entry) noexcept;
 
-  // For an entry that find would not have matched.
-  void insert(CacheEntry& entry) noexcept;
-
-  // Takes entries out of the index. Those in use last until they are released.
+  // These take entries out of the index. Those in use last until they are released.
   void retire(CacheEntry& entry) noexcept;
   void retire_overlapping(Range range) noexcept;
+  void retire_inside(const CacheEntry& outer) noexcept;
 
-  // False if there was no idle entry.
-  bool evict_oldest() noexcept;
+  // Keeps the idle entries that were used last, up to `budget` bytes, and takes what they have off it.
+  // Huge pages never count as within it.
+  void trim_idle(size_t& budget) noexcept;
+
+  // Frees an entry that was idle when it was retired, and hands over its registration.
+  bool has_retired() const noexcept { return !retired_.empty(); }
+  Registration take_retired() noexcept;
 
   size_t count() const noexcept { return entries_.size(); }
   size_t bytes() const noexcept { return bytes_; }
@@ -77,25 +87,19 @@ class CacheIndex {
   struct KeyOf {
     using type = Key;
     Key operator()(const CacheEntry& entry) const noexcept {
-      return {entry.access, entry.bytes.start, entry.bytes.end};
+      return {entry.access, entry.pages.start, entry.pages.end};
     }
   };
-
-  static bool is_remote(int access) noexcept {
-    return (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
-  }
-
-  void destroy(CacheEntry& entry) noexcept;
+  using List = boost::intrusive::list<CacheEntry, boost::intrusive::constant_time_size<false>>;
 
   size_t max_count_;
   size_t max_bytes_;
   size_t bytes_ = 0;
   Slab<CacheEntry> storage_;
-  // No local entry contains another with the same rights, so the last one to start at or before an
-  // address also reaches furthest past it.
-  boost::intrusive::set<CacheEntry, boost::intrusive::key_of_value<KeyOf>> entries_;
+  boost::intrusive::multiset<CacheEntry, boost::intrusive::key_of_value<KeyOf>> entries_;
   // Least recently used first.
-  boost::intrusive::list<CacheEntry, boost::intrusive::constant_time_size<false>> idle_;
+  List idle_;
+  List retired_;
 };
 
 }  // namespace forkverbs::memory

@@ -1,14 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/fork_policy.hpp"
 
-#include <memory>
-
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/statistics.hpp"
 #include "memory/cache.hpp"
 #include "memory/child_view.hpp"
-#include "memory/unmap_monitor.hpp"
 #include "verbs/copy_on_fork.hpp"
 
 namespace forkverbs::memory {
@@ -22,7 +19,6 @@ constinit bool advising = false;
 constinit KernelCopies relied_on = KernelCopies::nothing;
 constinit std::atomic<Answer> foreign_tracking{Answer::unasked};
 constinit process::Epoch foreign_tracking_found_in = 0;
-constinit std::atomic<bool> has_met_huge_pages{false};
 constinit ChildView child_view;
 
 // The application may look at errno after fork() whether or not we had work to do.
@@ -34,13 +30,10 @@ void keeping_errno() noexcept {
 }
 
 void prepare_fork() noexcept {
-  // The memory behind an idle entry may have been freed and put to any use. Without advice, an entry
-  // would go stale.
-  if (withholds_pages() || !kernel_reports_copying) Cache::flush_all();
-  // The kernel fails a fork unless it has a free huge page for each pinned one.
-  if (UnmapMonitor::has_watched_huge_pages()) Cache::evict_idle();
+  // The kernel copies every pinned page, and fails the fork unless it has a free huge page for each huge one.
+  constexpr size_t idle_budget = size_t{4} << 20;
+  Cache::evict_idle(idle_budget);
   if (!withholds_pages()) return;
-  UnmapMonitor::sweep_if_running();
   fork_tracker().retry_stuck();
   child_view.prepare(fork_tracker(), relied_on, settings.fork_copy_limit);
   statistics.fork_copied_bytes = child_view.copied_bytes();
@@ -59,14 +52,6 @@ void finish_in_child() noexcept {
 bool libibverbs_should_unmark(const ForkGuard& guard) noexcept {
   return relied_on == KernelCopies::nothing && foreign_tracking == Answer::yes && !guard.was_widened() &&
          process::is_current(foreign_tracking_found_in);
-}
-
-bool heap_has_huge_pages() noexcept {
-  const std::unique_ptr<char> sample{new (std::nothrow) char{}};
-  const auto bytes = Range::of(sample.get(), 1);
-  // Advice finds a huge page without reading procfs, unless that page has it already.
-  return bytes && guard_from_fork(*bytes) && has_met_huge_pages &&
-         round_to_own_pages(*bytes).size() > base_page_size();
 }
 
 }  // namespace
@@ -125,7 +110,6 @@ Result<ForkGuard> guard_from_fork(Range bytes) noexcept {
     return fail(FI_EFAULT);
   }
   auto guard = fork_tracker().acquire(bytes);
-  if (guard && guard->was_widened()) has_met_huge_pages = true;
   if (guard && libibverbs_should_unmark(*guard)) guard->leave_marked();
   return guard;
 }
@@ -138,11 +122,6 @@ void protect_driver_memory(const char* device_name) noexcept {
           "a fork may move the queues of %s, whose driver allocates them itself: "
           "set RDMAV_FORK_SAFE=1, or use Linux 5.13 or later",
           device_name);
-}
-
-bool may_start_thread() noexcept {
-  if (relied_on == KernelCopies::everything || (!foreign_tracking_active() && !advising)) return true;
-  return relied_on == KernelCopies::ordinary_pages && !heap_has_huge_pages();
 }
 
 }  // namespace forkverbs::memory

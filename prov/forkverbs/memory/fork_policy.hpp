@@ -29,7 +29,4 @@ Result<ForkGuard> guard_from_fork(Range bytes) noexcept;
 // For a driver that keeps its queues in memory that we cannot see.
 void protect_driver_memory(const char* device_name) noexcept;
 
-// In the child of a threaded process, glibc touches the heap before we could fill a hole in it.
-bool may_start_thread() noexcept;
-
 }  // namespace forkverbs::memory

@@ -19,7 +19,7 @@ class PinnedBlock {
 
   std::byte* data() const noexcept { return pages_.data(); }
   size_t size() const noexcept { return pages_.size(); }
-  uint32_t lkey() const noexcept { return registration_.lkey(); }
+  uint32_t lkey() const noexcept { return registration_.get()->lkey; }
   explicit operator bool() const noexcept { return static_cast<bool>(registration_); }
 
  private:

@@ -24,6 +24,11 @@ Result<std::unique_ptr<ProtectionDomain>> ProtectionDomain::create(verbs::Device
   FV_TRY_ASSIGN(domain->pd_, verbs::Pd::make("allocate a protection domain",
                                              [&] { return ibv_alloc_pd(device.context()); }));
   if (is_advising()) FV_TRY(domain->add_parent(device));
+  if ((device.limits().device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0) {
+    // The user-space driver may be older than the kernel's.
+    const auto window = domain->create_window();
+    domain->has_windows_ = window || (window.error() != -EOPNOTSUPP && window.error() != -ENOSYS);
+  }
   if (device.quirks().advises_shared_heap_pages && foreign_tracking_active()) {
     FV_WARN(FI_LOG_DOMAIN,
             "the driver of %s hides parts of the heap from a child while libibverbs tracks forks: "
@@ -51,6 +56,11 @@ Status ProtectionDomain::add_parent(const verbs::Device& device) noexcept {
     protect_driver_memory(device.name().c_str());
   }
   return {};
+}
+
+Result<verbs::MemoryWindow> ProtectionDomain::create_window() noexcept {
+  return verbs::MemoryWindow::make("allocate a memory window",
+                                   [this] { return ibv_alloc_mw(get(), IBV_MW_TYPE_2); });
 }
 
 Result<verbs::Cq> ProtectionDomain::create_cq(int entries, void* context, ibv_comp_channel* channel,

@@ -21,6 +21,15 @@ class ProtectionDomain {
 
   Result<verbs::Cq> create_cq(int entries, void* context, ibv_comp_channel* channel, int vector) noexcept;
 
+  // Whether the device has type 2 memory windows.
+  bool has_windows() const noexcept { return has_windows_; }
+  Result<verbs::MemoryWindow> create_window() noexcept;
+
+  // Every right that a transfer may need, and none that a peer could use.
+  int full_local_access() const noexcept {
+    return IBV_ACCESS_LOCAL_WRITE | (has_windows_ ? IBV_ACCESS_MW_BIND : 0);
+  }
+
  private:
   Status add_parent(const verbs::Device& device) noexcept;
 
@@ -28,6 +37,7 @@ class ProtectionDomain {
   QueueMemory queue_memory_;
   verbs::Pd pd_;
   verbs::Pd parent_;
+  bool has_windows_ = false;
 };
 
 }  // namespace forkverbs::memory

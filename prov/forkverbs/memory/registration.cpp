@@ -12,6 +12,17 @@
 namespace forkverbs::memory {
 namespace {
 
+// Registering takes no lock in rdma-core but that of its fork tracking, which a child must not inherit held.
+class TrackingSection {
+ public:
+  TrackingSection() noexcept {
+    if (foreign_tracking_active()) section_.emplace();
+  }
+
+ private:
+  std::optional<process::PinningSection> section_;
+};
+
 bool is_out_of_mappings() noexcept {
   // A failed registration has given back the few that it took.
   constexpr size_t margin = 8;
@@ -49,7 +60,7 @@ Result<Registration> Registration::create(ProtectionDomain& domain, void* start,
                                           int access) noexcept {
   Range bytes;
   FV_TRY_ASSIGN(bytes, Range::of(start, length));
-  const process::RdmaCoreSection section;
+  const TrackingSection section;
   Registration registration;
   FV_TRY_ASSIGN(registration.guard_, guard_from_fork(bytes));
   FV_TRY(registration.pin(domain, bytes, access));
@@ -62,37 +73,37 @@ Result<Registration> Registration::create(ProtectionDomain& domain, const OwnPag
                                           int access) noexcept {
   Range bytes;
   FV_TRY_ASSIGN(bytes, Range::of(pages.data(), pages.size()));
-  const process::RdmaCoreSection section;
-  const bool advised_by_libibverbs = foreign_tracking_active();
+  const TrackingSection section;
   Registration registration;
   FV_TRY(registration.pin(domain, bytes, access));
-  if (advised_by_libibverbs) pages.undo_foreign_advice();
+  if (foreign_tracking_active()) pages.undo_foreign_advice();
   return registration;
 }
 
 Registration& Registration::operator=(Registration&& other) noexcept {
   reset();
   guard_ = std::move(other.guard_);
-  mr_ = std::move(other.mr_);
+  mr_ = std::exchange(other.mr_, nullptr);
   pinned_bytes_ = other.pinned_bytes_;
   origin_ = other.origin_;
   return *this;
 }
 
 void Registration::reset() noexcept {
-  if (mr_ && !origin_.is_inherited()) statistics.pinned_bytes -= pinned_bytes_;
+  if (ibv_mr* mr = std::exchange(mr_, nullptr); mr != nullptr && !origin_.is_inherited()) {
+    const TrackingSection section;
+    ibv_dereg_mr(mr);
+    statistics.pinned_bytes -= pinned_bytes_;
+  }
   // The pages need their guard for as long as the NIC can reach them.
-  mr_.reset();
   guard_.reset();
 }
 
 Status Registration::pin(ProtectionDomain& domain, Range bytes, int access) noexcept {
-  const process::RdmaCoreSection section;
   errno = 0;
-  ibv_mr* mr = ibv_reg_mr(domain.get(), bytes.data(), bytes.size(), static_cast<unsigned>(access));
+  mr_ = ibv_reg_mr(domain.get(), bytes.data(), bytes.size(), static_cast<unsigned>(access));
   // EPERM is the kernel's word for a locked-memory limit of zero.
-  if (mr == nullptr) return fail(errno == 0 || errno == EPERM ? ENOMEM : errno);
-  mr_ = verbs::Mr{mr};
+  if (mr_ == nullptr) return fail(errno == 0 || errno == EPERM ? ENOMEM : errno);
   pinned_bytes_ = bytes.rounded_out(base_page_size()).size();
   statistics.pinned_bytes += pinned_bytes_;
   return {};

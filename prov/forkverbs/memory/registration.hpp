@@ -7,7 +7,7 @@
 
 namespace forkverbs::memory {
 
-// Registered memory that is safe across a fork.
+// Registered memory that is safe across a fork. Pinning can take seconds, and holds up no other thread.
 class Registration {
  public:
   // These log nothing, since a caller may have another way. See explain_failure.
@@ -20,16 +20,16 @@ class Registration {
   Registration& operator=(Registration&& other) noexcept;
   ~Registration() { reset(); }
 
-  uint32_t lkey() const noexcept { return mr_->lkey; }
-  uint32_t rkey() const noexcept { return mr_->rkey; }
-  explicit operator bool() const noexcept { return static_cast<bool>(mr_); }
+  ibv_mr* get() const noexcept { return mr_; }
+  explicit operator bool() const noexcept { return mr_ != nullptr; }
   void reset() noexcept;
 
  private:
   Status pin(ProtectionDomain& domain, Range bytes, int access) noexcept;
 
   ForkGuard guard_;
-  verbs::Mr mr_;
+  // Not a verbs::Handle, which would hold the lock of all control calls while pages are unpinned.
+  ibv_mr* mr_ = nullptr;
   size_t pinned_bytes_ = 0;
   process::Origin origin_;
 };

@@ -10,65 +10,61 @@
 
 namespace forkverbs::memory {
 
-// The latest ranges whose pages were taken away. One thread writes without ever waiting, and each reader
-// keeps its own place.
+// What the kernel reported of a watched range.
+struct MemoryEvent {
+  enum class Kind : uint8_t {
+    unmapped,
+    // Its pages are being dropped or moved away, and the mapping stays.
+    discarded,
+    // mremap has put a watched mapping here, and may have made it longer than the range.
+    moved_here,
+    // Events were missed, so anything may have happened.
+    lost,
+  };
+  Kind kind;
+  Range range;
+};
+
+// A ring of events. One thread writes without ever waiting, and one at a time reads.
 class UnmapLog {
  public:
-  static constexpr size_t capacity = 256;
+  static constexpr size_t capacity = 1024;
 
-  struct Cursor {
-    uint64_t version = 0;
-    uint64_t position = 0;
-  };
-
-  // The kernel lets munmap return as soon as its event is read. So readers must be held up from before
-  // that read until the range is in the log.
+  // The kernel lets munmap return as soon as its event is read. So the reader must be held up from before
+  // that read until the event is in the log.
   void begin_writing() noexcept { version_.fetch_add(1); }
   void end_writing() noexcept { version_.fetch_add(1); }
 
-  void write(Range range) noexcept {
-    const uint64_t position = written_.fetch_add(1);
-    slots_[position % capacity].start = range.start;
-    slots_[position % capacity].end = range.end;
+  void write(const MemoryEvent& event) noexcept {
+    const uint64_t position = written_;
+    if (position - read_ == capacity) {
+      overflowed_ = true;
+      return;
+    }
+    events_[position % capacity] = event;
+    written_ = position + 1;
   }
 
-  bool has_news(uint64_t seen_version) const noexcept { return version_.load() != seen_version; }
+  bool has_news() const noexcept { return version_.load() != seen_version_; }
 
-  // Visits what is new. A reader that has fallen too far behind is told that everything went.
+  // Visits every event whose writing had begun before this call.
   template <class Visit>
-  void read(Cursor& cursor, Visit visit) const noexcept {
-    const Cursor now = settled();
-    const auto overtaken = [&] { return written_.load() - cursor.position > capacity; };
-    for (uint64_t position = cursor.position; position != now.position; ++position) {
-      const Range range{slots_[position % capacity].start, slots_[position % capacity].end};
-      if (overtaken()) {
-        visit(all_addresses);
-        break;
-      }
-      visit(range);
-    }
-    cursor = now;
-  }
-
-  // The end of the log, once any write that has begun is in it.
-  Cursor settled() const noexcept {
-    for (;;) {
-      const Cursor now{version_.load(), written_.load()};
-      if (now.version % 2 == 0 && now.version == version_.load()) return now;
-      sched_yield();
-    }
+  void read(Visit visit) noexcept {
+    const uint64_t version = version_;
+    seen_version_ = version + version % 2;
+    while (version_ < seen_version_) sched_yield();
+    for (const uint64_t end = written_; read_ != end; ++read_) visit(events_[read_ % capacity]);
+    if (overflowed_.exchange(false)) visit(MemoryEvent{MemoryEvent::Kind::lost, all_addresses});
   }
 
  private:
-  struct Slot {
-    std::atomic<uintptr_t> start{0};
-    std::atomic<uintptr_t> end{0};
-  };
-
   // Odd while the writer is at work.
   std::atomic<uint64_t> version_{0};
+  uint64_t seen_version_ = 0;
   std::atomic<uint64_t> written_{0};
-  std::array<Slot, capacity> slots_;
+  std::atomic<uint64_t> read_{0};
+  std::atomic<bool> overflowed_{false};
+  std::array<MemoryEvent, capacity> events_;
 };
 
 }  // namespace forkverbs::memory

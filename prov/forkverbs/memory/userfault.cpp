@@ -1,96 +1,58 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/userfault.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
-#include <linux/userfaultfd.h>
-#include <sys/ioctl.h>
 #include <sys/syscall.h>
 
+#include <memory>
 #include <span>
 
-#include "base/kernel.hpp"
-#include "base/mappings.hpp"
+#include "base/text.hpp"
 
 namespace forkverbs::memory {
 namespace {
 
-int open_userfaultfd() noexcept {
-  // Since Linux 5.11 an ordinary user needs this flag, UFFD_USER_MODE_ONLY. Before, it is refused.
-  constexpr int user_mode_only = 1;
-  const long fd = syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | user_mode_only);
-  return static_cast<int>(fd >= 0 || errno != EINVAL ? fd : syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK));
-}
+using Kind = MemoryEvent::Kind;
 
-bool has_system_v_segment(Range pages) noexcept {
-  ProcLines lines{"/proc/self/maps"};
-  while (const auto line = lines.next()) {
-    const auto mapping = parse_mapping(*line);
-    if (!mapping || mapping->start >= pages.end) break;
-    if (mapping->end > pages.start && mapping->path.starts_with("/SYSV")) return true;
-  }
-  return !lines.is_open();
-}
-
-Range range_of(const uffd_msg& event) noexcept {
+void write_event(UnmapLog& log, const uffd_msg& event) noexcept {
+  const auto& remove = event.arg.remove;
+  const auto& remap = event.arg.remap;
   switch (event.event) {
-    case UFFD_EVENT_UNMAP:
-    case UFFD_EVENT_REMOVE: return {event.arg.remove.start, event.arg.remove.end};
-    case UFFD_EVENT_REMAP: return {event.arg.remap.from, event.arg.remap.from + event.arg.remap.len};
-    default: return all_addresses;
+    case UFFD_EVENT_UNMAP: return log.write({Kind::unmapped, {remove.start, remove.end}});
+    case UFFD_EVENT_REMOVE: return log.write({Kind::discarded, {remove.start, remove.end}});
+    case UFFD_EVENT_REMAP:
+      // An unmap event follows for the old place, except under MREMAP_DONTUNMAP.
+      log.write({Kind::discarded, {remap.from, remap.from + remap.len}});
+      return log.write({Kind::moved_here, {remap.to, remap.to + remap.len}});
+    default: return log.write({Kind::lost, all_addresses});
   }
 }
 
 }  // namespace
 
 Status Userfault::open() noexcept {
-  FV_TRY(fd_.assign(open_userfaultfd()));
-  // Older ones have a flag, which the first of several events to end takes down.
-  kernel_counts_events_ = kernel_is_at_least("5.15");
-  uffdio_api api{.api = UFFD_API,
-                 .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP |
-                             UFFD_FEATURE_PAGEFAULT_FLAG_WP};
-  if (ioctl(fd(), UFFDIO_API, &api) == 0) return {};
-  const int error = errno;
+  // An ordinary user needs this flag, UFFD_USER_MODE_ONLY.
+  constexpr int user_mode_only = 1;
+  FV_TRY(fd_.assign(static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | user_mode_only))));
+  constexpr uint64_t wanted = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
+                              UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP;
+  uffdio_api api{.api = UFFD_API, .features = wanted};
+  // Some kernels accept a feature that the processor lacks, and only clear its bit.
+  if (ioctl(fd(), UFFDIO_API, &api) == 0 && (api.features & wanted) == wanted) return {};
   close();
-  return fail(error);
+  return fail(EOPNOTSUPP);
 }
 
-Result<uint64_t> Userfault::enrol(Range pages) const noexcept {
-  uffdio_register request{.range = {pages.start, pages.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
-  if (ioctl(fd(), UFFDIO_REGISTER, &request) != 0) return fail_errno();
-  return uint64_t{request.ioctls};
+bool Userfault::watch(Range mappings) const noexcept {
+  uffdio_register request{.range = {mappings.start, mappings.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
+  return ioctl(fd(), UFFDIO_REGISTER, &request) == 0;
 }
 
-int Userfault::mark(Range pages) noexcept {
-  const auto ioctls = enrol(pages);
-  if (!ioctls) return -ioctls.error();
-  // shmdt raises no event. Of System V segments the kernel accepts only huge ones, which lack this ioctl.
-  const bool has_huge_pages = (*ioctls & (uint64_t{1} << _UFFDIO_ZEROPAGE)) == 0;
-  has_marked_huge_pages_ |= has_huge_pages;
-  return has_huge_pages && has_system_v_segment(pages) ? EOPNOTSUPP : 0;
-}
-
-int Userfault::unmark(Range pages) noexcept {
-  // The address may have gone to memory that another userfaultfd watches, and we could cancel its watch.
-  if (!claim(pages)) return 0;
-  uffdio_range range{pages.start, pages.size()};
-  return ioctl(fd(), UFFDIO_UNREGISTER, &range) != 0 && errno == ENOMEM ? ENOMEM : 0;
-}
-
-// A file mapping is refused with EINVAL too, and should not pay for reading procfs at every transfer.
-// Watching too much does no harm, so this tries each page size in turn.
-Range Userfault::widen(Range pages) noexcept {
-  for (size_t size = 2 * base_page_size(); size != 0 && size <= pages.start; size *= 2) {
-    if (const Range wider = pages.rounded_out(size); claim(wider)) return wider;
-  }
-  return pages;
-}
-
-bool Userfault::may_have_event_under_way() const noexcept {
-  if (!kernel_counts_events_) return true;
-  // The kernel checks its count before it finds the range empty.
-  uffdio_writeprotect nothing{};
-  return ioctl(fd(), UFFDIO_WRITEPROTECT, &nothing) != 0 && errno == EAGAIN;
+void Userfault::unwatch(Range mappings) const noexcept {
+  // The kernel would let us cancel another userfaultfd's watch, but not take it over.
+  uffdio_range range{mappings.start, mappings.size()};
+  if (watch(mappings)) ioctl(fd(), UFFDIO_UNREGISTER, &range);
 }
 
 bool Userfault::read_events(UnmapLog& log) const noexcept {
@@ -99,10 +61,24 @@ bool Userfault::read_events(UnmapLog& log) const noexcept {
   const ssize_t bytes = read(fd(), events.data(), sizeof events);
   const bool usable = bytes > 0 || (bytes < 0 && (errno == EAGAIN || errno == EINTR));
   const size_t count = bytes > 0 ? static_cast<size_t>(bytes) / sizeof(uffd_msg) : 0;
-  for (const uffd_msg& event : std::span{events.data(), count}) log.write(range_of(event));
-  if (!usable) log.write(all_addresses);
+  for (const uffd_msg& event : std::span{events.data(), count}) write_event(log, event);
+  if (!usable) log.write({Kind::lost, all_addresses});
   log.end_writing();
   return usable;
+}
+
+bool Userfault::has_rival() const noexcept {
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder{opendir("/proc/self/fd"), closedir};
+  if (!folder) return true;
+  while (const dirent* entry = readdir(folder.get())) {
+    std::array<char, 32> target{};
+    if (readlinkat(dirfd(folder.get()), entry->d_name, target.data(), target.size() - 1) > 0 &&
+        std::string_view{target.data()} == "anon_inode:[userfaultfd]" &&
+        parse_number<int>(entry->d_name) != fd()) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace forkverbs::memory

@@ -17,7 +17,7 @@ enum class Rank {
   domain,       // one per domain: its data path
   events,       // one per event queue
   table,        // one per key table, which any thread may change
-  cache,        // one per registration cache
+  cache,        // the registration caches
   pinning,      // sixteen locks, of which a registration takes any one
   rdma_core,    // our control calls into rdma-core, whose own locks know nothing of fork
   tracker,      // the interval tracker

@@ -45,6 +45,9 @@ class Mutex {
     return (word_.load(std::memory_order_relaxed) & ~contended) == this_thread();
   }
 
+  // For its owner: whether one unlock would leave it held.
+  bool is_reentered() const noexcept { return reentries_ != 0; }
+
   // Unlocks it in a child. Unless the fork handler took it, being held means an update was cut short.
   void reset(bool taken_for_fork) noexcept {
     torn_ |= word_.exchange(0, std::memory_order_relaxed) != 0 && !taken_for_fork;

@@ -33,6 +33,13 @@ class ReporterSink {
   Reporter& reporter_;
 };
 
+std::optional<uint32_t> invalidated_key(const ibv_wc& completion) noexcept {
+  // Soft-RoCE passes on the kernel's bit for it, which libibverbs reads as a checksum flag.
+  constexpr unsigned with_invalidate = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+  return (completion.wc_flags & with_invalidate) != 0 ? std::optional{completion.invalidated_rkey}
+                                                      : std::nullopt;
+}
+
 Outcome outcome_of(bool was_proper) noexcept {
   return was_proper ? Outcome::handled : Outcome::offence;
 }
@@ -117,6 +124,7 @@ inline bool Engine::receive(const ibv_wc& completion) noexcept {
       ((header.flags & ~wire::known_flags) == 0 &&
        link->credits.admit(is_request(header.type), header.credits))) {
     link->is_held = (header.flags & wire::hold_flag) != 0;
+    link->invalidated_key = invalidated_key(completion);
     outcome = dispatch(*link, header, {slot.data() + sizeof header, completion.byte_len - sizeof header});
   }
   if (outcome == Outcome::later) [[unlikely]] {
@@ -193,7 +201,6 @@ void Engine::check_events() noexcept {
   if (domain.device().fault_count() != faults_seen_) check_faults();
   if ((ready & connection_event) != 0) connector.handle_events();
   if ((ready & timer_event) != 0) tick();
-  domain.cache().drop_unmapped();
 }
 
 void Engine::check_faults() noexcept {

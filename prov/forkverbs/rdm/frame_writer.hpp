@@ -51,6 +51,12 @@ class FrameWriter {
     payload.copy_to({&to, 1}, payload.size());
   }
 
+  // Has the frame's arrival end one of the peer's memory windows.
+  void invalidate(uint32_t key) noexcept {
+    opcode_ = IBV_WR_SEND_WITH_INV;
+    invalidated_key_ = key;
+  }
+
   // `waiting` does not end before the frame has been acknowledged. `tail` is sent from where it lies.
   void send(uint8_t flags = 0, Operation* waiting = nullptr, const ibv_sge* tail = nullptr) noexcept {
     const wire::Header header = next_header(engine_, link_, type_, flags);
@@ -60,8 +66,9 @@ class FrameWriter {
     if (tail != nullptr) parts[1] = *tail;
     ibv_send_wr request{.sg_list = parts.data(),
                         .num_sge = tail != nullptr ? 2 : 1,
-                        .opcode = IBV_WR_SEND,
-                        .send_flags = buffer_ != nullptr ? 0U : unsigned{IBV_SEND_INLINE}};
+                        .opcode = opcode_,
+                        .send_flags = buffer_ != nullptr ? 0U : unsigned{IBV_SEND_INLINE},
+                        .invalidate_rkey = invalidated_key_};
     if (waiting != nullptr) ++waiting->posted;
     engine_.doorbell.post(link_, request, {.operation = waiting, .buffer = buffer_},
                           waiting != nullptr || buffer_ != nullptr);
@@ -71,6 +78,8 @@ class FrameWriter {
   Engine& engine_;
   Link& link_;
   wire::Type type_;
+  ibv_wr_opcode opcode_ = IBV_WR_SEND;
+  uint32_t invalidated_key_ = 0;
   BouncePool::Buffer* buffer_ = nullptr;
   std::byte* start_ = nullptr;
   size_t length_ = sizeof(wire::Header);

@@ -15,7 +15,6 @@ Receive* Inbox::take_piece(Receive& buffer, size_t length) noexcept {
   piece->part_count = 1;
   piece->parts[0] = {rest.iov_base, piece->capacity};
   piece->descriptors[0] = buffer.descriptors[0];
-  piece->poster = buffer.poster;
   piece->buffer_of_piece = &buffer;
 
   rest = {static_cast<std::byte*>(rest.iov_base) + piece->capacity, rest.iov_len - piece->capacity};

@@ -26,8 +26,6 @@ struct Receive : PostedQueue::Entry {
   // The first is set, and empty, even if there is none.
   std::array<iovec, max_parts> parts;
   std::array<void*, max_parts> descriptors;
-  // For the registration cache, which whatever thread makes progress may ask on its behalf.
-  process::ThreadId poster;
 
   // A multi-receive buffer gives out a piece for each message, and is released after the last has ended.
   Receive* buffer_of_piece = nullptr;
@@ -148,7 +146,6 @@ class Inbox {
   }
 
   [[gnu::always_inline]] static void take_buffers(Receive& receive, const core::Message& request) noexcept {
-    receive.poster = process::this_thread();
     receive.part_count = request.iov.size();
     if (request.iov.size() == 1) {
       receive.capacity = request.iov[0].iov_len;

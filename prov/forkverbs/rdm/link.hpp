@@ -62,6 +62,9 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   PeerRef peer;
   link::CmId id;
   link::QueuePair qp;
+  Windows windows;
+  // The key that the frame being handled has invalidated.
+  std::optional<uint32_t> invalidated_key;
   uint32_t slot = 0;
   // Why it closed.
   int error = 0;

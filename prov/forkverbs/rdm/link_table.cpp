@@ -125,6 +125,7 @@ bool LinkTable::reap() noexcept {
       if (!link.ring.empty() && !link.is_broken && link.quiet_for < flush_ticks) continue;
       link.state = Link::State::flushed;
     } else if (link.state == Link::State::flushed) {
+      link.windows.end_all();
       link.qp.destroy();
       link.state = Link::State::destroyed;
     } else {
@@ -147,6 +148,9 @@ void LinkTable::destroy(Link& link) noexcept {
 
 void LinkTable::drop_all(int error) noexcept {
   for_each([&](Link& link) {
+    // A bind that has yet to run would leave a window behind.
+    if (link.qp && !link.ring.empty() && engine_.domain.is_current()) link.qp.flush();
+    link.windows.end_all();
     link.qp.destroy();
     link.state = Link::State::destroyed;
     link.error = error;

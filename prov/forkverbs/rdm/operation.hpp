@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "memory/cache.hpp"
 #include "rdm/limits.hpp"
 #include "rdm/payload.hpp"
 #include "rdm/peer.hpp"
+#include "rdm/windows.hpp"
 
 namespace forkverbs::rdm {
 
+class Engine;
 struct Arrival;
 struct Receive;
 
@@ -16,7 +17,7 @@ struct OnLink;
 
 // Work that takes more than one inline frame. It ends when it has nothing left to send, awaits nothing,
 // and has nothing posted.
-struct Operation : Hook<InQueue>, Hook<OnLink> {
+struct Operation : Hook<InQueue>, Hook<OnLink>, core::PinRequest {
   enum class Role : uint8_t {
     transmit,  // the application's send, RMA or atomic
     inbound,   // our side of a peer's segmented or announced message
@@ -32,13 +33,8 @@ struct Operation : Hook<InQueue>, Hook<OnLink> {
     done,
     clear_or_done,
     receive,  // the application has yet to post one
+    pins,
     data,
-  };
-
-  // Where the NIC may use a part directly. Otherwise its bytes are copied.
-  struct Key {
-    uint32_t local;
-    uint32_t remote;
   };
 
   IovList iov() const noexcept { return {parts.data(), part_count}; }
@@ -55,6 +51,9 @@ struct Operation : Hook<InQueue>, Hook<OnLink> {
   uint8_t range_count = 0;
   // The first ranges, whose keys are the NIC's own by now.
   uint8_t resolved_ranges = 0;
+  // Of an announced message: its ranges go through windows, and so many of those are bound.
+  bool uses_windows = false;
+  uint8_t bound_windows = 0;
   // What the peer calls it in a reply, and what we call the peer's.
   uint32_t id = wire::no_id;
   uint32_t peer_id = wire::no_id;
@@ -79,12 +78,15 @@ struct Operation : Hook<InQueue>, Hook<OnLink> {
   size_t message_length;
   Receive* receive = nullptr;
   Arrival* arrival = nullptr;
+  // While it awaits pins.
+  Engine* engine;
 
   Payload payload;
   std::array<iovec, max_parts> parts;
-  std::array<Key, max_parts> keys;
+  // Where the NIC may use a part directly. Otherwise its bytes are copied.
+  std::array<uint32_t, max_parts> local_keys;
   std::array<wire::Range, wire::max_ranges> ranges;
-  std::array<memory::Lease, max_parts> leases;
+  std::array<Windows::Window, max_parts> windows;
 };
 
 }  // namespace forkverbs::rdm

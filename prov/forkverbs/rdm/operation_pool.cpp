@@ -89,7 +89,7 @@ void OperationPool::end(Operation& operation) noexcept {
     Link& link = *operation.link;
     if (operation.peer_id != wire::no_id && operation.error == 0 && !link.is_closing()) {
       // The buffer is the application's again, though the reply may have to wait.
-      operation.leases = {};
+      operation.pins.release();
       operation.role = Role::reply;
       operation.step = Operation::Step::done;
       link.replies.push_back(operation);
@@ -101,11 +101,18 @@ void OperationPool::end(Operation& operation) noexcept {
 }
 
 void OperationPool::destroy(Operation& operation) noexcept {
+  end_windows(operation, std::nullopt);
   if (operation.id != wire::no_id) operation.link->awaiting.erase(operation.id);
   if (operation.role == Role::transmit) --operation.peer->transmits;
   operation.payload.release(engine_.chunks);
   slab_.destroy(&operation);
   --size_;
+}
+
+void OperationPool::end_windows(Operation& operation, std::optional<uint32_t> invalidated_key) noexcept {
+  while (operation.bound_windows != 0) {
+    operation.link->windows.give_back(operation.windows[--operation.bound_windows], invalidated_key);
+  }
 }
 
 void OperationPool::fail(Operation& operation, int error) noexcept {

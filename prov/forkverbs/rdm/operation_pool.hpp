@@ -37,6 +37,9 @@ class OperationPool {
     }
   }
 
+  // Ends the peer's right to read the message.
+  static void end_windows(Operation& operation, std::optional<uint32_t> invalidated_key) noexcept;
+
   // Accounts for the oldest work request in the link's ring.
   void retire(Link& link, int error, int provider_error) noexcept;
 

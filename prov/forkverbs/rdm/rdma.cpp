@@ -1,9 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/rdma.hpp"
 
-#include <sys/mman.h>
-
-#include "base/mappings.hpp"
 #include "core/mr.hpp"
 #include "rdm/frame_writer.hpp"
 
@@ -85,7 +82,7 @@ bool post_piece(Engine& engine, Link& link, Operation& operation) noexcept {
   if (writes && piece.length <= link.inline_limit) {
     request.send_flags = IBV_SEND_INLINE;
   } else if (operation.has_key(piece.part)) {
-    local.lkey = operation.keys[piece.part].local;
+    local.lkey = operation.local_keys[piece.part];
   } else {
     buffer = engine.sender.take_buffer(link);
     if (buffer == nullptr) return false;
@@ -121,37 +118,65 @@ bool send_notice(Engine& engine, Link& link, Operation& operation) noexcept {
   return true;
 }
 
-// Kernels refuse to pin some mappings of files and devices just as they refuse a bad address.
-bool can_be_copied(const iovec& part, int ibv_access) noexcept {
-  return is_accessible(part.iov_base, part.iov_len,
-                       (ibv_access & IBV_ACCESS_LOCAL_WRITE) != 0 ? PROT_WRITE : PROT_READ);
-}
-
 }  // namespace
 
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
-                      int ibv_access, size_t worth_registering, process::ThreadId poster) noexcept {
-  operation.part_count = static_cast<uint8_t>(parts.size());
+                      BufferUse use, size_t worth_registering) noexcept {
+  constexpr std::array<int, 3> access_for{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND};
+  operation.pins.begin(use, operation.length);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const iovec& part = operation.parts[i] = parts[i];
     core::Mr* region = descriptors != nullptr ? core::Mr::of(descriptors[i]) : nullptr;
     if (region != nullptr) FV_TRY(region->make_current());
+    if (parts[i].iov_len == 0) continue;
+    const size_t index = operation.part_count++;
+    const iovec& part = operation.parts[index] = parts[i];
 
-    if (region != nullptr && region->device_allows(ibv_access) &&
+    // A region's own remote key would let the peer reach all of it, for good.
+    if (region != nullptr && use != BufferUse::expose &&
+        region->device_allows(access_for[static_cast<size_t>(use)]) &&
         region->covers(reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len)) {
-      operation.keys[i] = {region->lkey(), region->rkey()};
+      operation.local_keys[index] = region->lkey();
+      operation.keyed_parts |= 1U << index;
+      // Binding may have to wait, and a region cannot be deregistered under a window.
+      if (use == BufferUse::bind) operation.pins[index] = region->lease().share();
     } else if (part.iov_len >= worth_registering) {
-      auto lease = engine.domain.cache().acquire(part.iov_base, part.iov_len, ibv_access, poster);
-      if (!lease && lease.error() == -FI_EFAULT && !can_be_copied(part, ibv_access)) return fail(FI_EFAULT);
-      if (!lease) continue;
-      operation.keys[i] = {lease->lkey(), lease->rkey()};
-      operation.leases[i] = std::move(*lease);
-    } else {
-      continue;
+      FV_TRY(operation.pins.want(engine.domain.cache(), index, part));
     }
+  }
+  if (operation.length >= worth_registering) take_keys(operation);
+  return {};
+}
+
+void take_keys(Operation& operation) noexcept {
+  for (size_t i = 0; i < operation.part_count; ++i) {
+    if (!operation.pins[i]) continue;
+    operation.local_keys[i] = operation.pins[i].get()->lkey;
     operation.keyed_parts |= 1U << i;
   }
-  return {};
+}
+
+bool bind_windows(Engine& engine, Link& link, Operation& operation) noexcept {
+  while (operation.bound_windows < operation.range_count) {
+    if (!engine.links.make_room(link)) return false;
+    const auto window = link.windows.take(engine.domain);
+    if (!window) {
+      // The receiver asks for copies instead.
+      operation.range_count = 0;
+      break;
+    }
+    const size_t part = operation.bound_windows++;
+    operation.windows[part] = *window;
+    ibv_mw* mw = (*window)->get();
+    wire::Range& range = operation.ranges[part];
+    const uint32_t key = ibv_inc_rkey(mw->rkey);
+    ibv_send_wr request{.opcode = IBV_WR_BIND_MW};
+    request.bind_mw = {
+        mw, key, {operation.pins[part].get(), range.address, range.length, IBV_ACCESS_REMOTE_READ}};
+    engine.doorbell.post(link, request, {}, false);
+    // Drivers read the old key as they post, and leave this to us.
+    range.key = mw->rkey = key;
+  }
+  return true;
 }
 
 bool post_whole(Engine& engine, Link& link, const core::Message& local, const fi_rma_iov& remote) noexcept {

@@ -9,11 +9,17 @@ namespace forkverbs::rdm {
 
 class Engine;
 
-// Gives an operation its buffers, and keys for those that the NIC can use with `ibv_access`: from their
-// descriptors, or from the cache if they are at least `worth_registering` long. A part that gets none is
-// copied. It fails only for memory that is not there.
+using BufferUse = memory::TransferPins::Use;
+
+// Gives an operation its buffers, and keys for those that the NIC can use: from their descriptors, or from
+// the cache if they are at least `worth_registering` long. If any pins are then missing, make them and call
+// take_keys(). A part that gets no key is copied. It fails only for memory that is not there.
 Status attach_buffers(Engine& engine, Operation& operation, IovList parts, void* const* descriptors,
-                      int ibv_access, size_t worth_registering, process::ThreadId poster) noexcept;
+                      BufferUse use, size_t worth_registering) noexcept;
+void take_keys(Operation& operation) noexcept;
+
+// A step of the Sender: lets the peer read an announced message. False if it must wait.
+bool bind_windows(Engine& engine, Link& link, Operation& operation) noexcept;
 
 // A step of the Sender: posts the operation's reads or writes, and then any notice that the peer is owed.
 bool post_rdma(Engine& engine, Link& link, Operation& operation) noexcept;

@@ -54,6 +54,8 @@ Outcome Receiver::hear_announce(Link& link, const Envelope& envelope, const wire
   if (inbound == nullptr) return Outcome::later;
   std::copy(body.ranges.begin(), body.ranges.end(), inbound->ranges.begin());
   inbound->range_count = inbound->resolved_ranges = static_cast<uint8_t>(body.ranges.size());
+  inbound->uses_windows = (body.details.options & wire::invalidate_option) != 0 && body.ranges.size() == 1 &&
+                          engine_.domain.pd().has_windows();
   inbound->awaits = Awaits::receive;
   ++link.announced;
   if (inbound->receive != nullptr) fetch(*inbound);
@@ -143,22 +145,41 @@ void Receiver::fetch(Operation& inbound) noexcept {
   inbound.length = receive != nullptr ? std::min(inbound.length, receive->capacity) : 0;
   inbound.step = inbound.range_count != 0 ? Operation::Step::read : Operation::Step::clear;
 
-  if (inbound.length != 0 && inbound.step == Operation::Step::read) {
-    // Only what the message will fill is pinned.
-    std::array<iovec, max_parts> filled{};
-    for_each_piece(receive->iov(), 0, inbound.length, [&](size_t part, std::byte* start, size_t length) {
-      filled[part] = {start, length};
-    });
-    const Status attached =
-        attach_buffers(engine_, inbound, {filled.data(), receive->part_count}, receive->descriptors.data(),
-                       IBV_ACCESS_LOCAL_WRITE, wire::max_payload + 1, receive->poster);
-    if (!attached) {
-      engine_.inbox.fail(*std::exchange(inbound.receive, nullptr), -attached.error());
-      inbound.verdict = wire::Verdict::denied;
-      inbound.length = 0;
-    }
+  if (inbound.length == 0 || inbound.step != Operation::Step::read) return start_fetching(inbound, {});
+
+  // Only what the message will fill is pinned.
+  std::array<iovec, max_parts> filled{};
+  for_each_piece(receive->iov(), 0, inbound.length, [&](size_t part, std::byte* start, size_t length) {
+    filled[part] = {start, length};
+  });
+  const Status attached =
+      attach_buffers(engine_, inbound, {filled.data(), receive->part_count}, receive->descriptors.data(),
+                     BufferUse::write, wire::max_payload + 1);
+  if (!attached || !inbound.pins.has_missing()) return start_fetching(inbound, attached);
+
+  inbound.awaits = Awaits::pins;
+  inbound.engine = &engine_;
+  inbound.buffers = inbound.iov();
+  inbound.finish = [](core::PinRequest& request, const Status& pinned) noexcept {
+    auto& waiting = static_cast<Operation&>(request);
+    Engine& engine = *waiting.engine;
+    Link& its_link = *waiting.link;
+    if (its_link.is_closing()) return;
+    waiting.awaits = Awaits::nothing;
+    take_keys(waiting);
+    engine.receiver.start_fetching(waiting, pinned);
+    engine.sender.pump(its_link);
+  };
+  engine_.domain.pin_soon(inbound);
+}
+
+void Receiver::start_fetching(Operation& inbound, const Status& attached) noexcept {
+  if (!attached) {
+    engine_.inbox.fail(*std::exchange(inbound.receive, nullptr), -attached.error());
+    inbound.verdict = wire::Verdict::denied;
+    inbound.length = 0;
   }
-  if (inbound.length != 0) link.replies.push_back(inbound);
+  if (inbound.length != 0) inbound.link->replies.push_back(inbound);
   engine_.operations.settle(inbound);
 }
 

@@ -76,6 +76,7 @@ class Receiver {
   Arrival* keep(Link& link, const Envelope& envelope, size_t bytes) noexcept;
   bool heeds_hold(Link& link) const noexcept;
   void fetch(Operation& inbound) noexcept;
+  void start_fetching(Operation& inbound, const Status& attached) noexcept;
   void forget(Arrival& arrival) noexcept;
   void end_hold() noexcept;
 

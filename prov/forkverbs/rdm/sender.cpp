@@ -94,10 +94,13 @@ bool Sender::send_message(Link& link, Operation& operation) noexcept {
 
 bool Sender::send_announce(Link& link, Operation& operation) noexcept {
   if (!engine_.operations.assign_id(operation, link)) return false;
+  if (operation.uses_windows && !bind_windows(engine_, link, operation)) return false;
   const wire::Bytes ranges = ranges_of(operation);
   FrameWriter frame{engine_, link, wire::Type::announce, sizeof(wire::Details) + ranges.size()};
   if (!frame) return false;
-  frame.put(bytes_of(details_of(operation)));
+  wire::Details details = details_of(operation);
+  if (operation.uses_windows && operation.range_count == 1) details.options = wire::invalidate_option;
+  frame.put(bytes_of(details));
   frame.put(ranges);
   frame.send(wire_flags(operation.flags));
   operation.awaits = Awaits::clear_or_done;
@@ -129,7 +132,7 @@ bool Sender::send_segment(Link& link, Operation& operation, wire::Type type, wir
       type == wire::Type::message || type == wire::Type::start ? wire_flags(operation.flags) : 0;
   if (gathers) {
     const ibv_sge tail{reinterpret_cast<uintptr_t>(operation.parts[0].iov_base) + offset,
-                       static_cast<uint32_t>(length), operation.keys[0].local};
+                       static_cast<uint32_t>(length), operation.local_keys[0]};
     frame.send(flags, &operation, &tail);
   } else {
     gather(frame.extend(length), operation.iov(), offset, length);
@@ -171,6 +174,7 @@ bool Sender::send_done(Link& link, Operation& operation) noexcept {
   frame.put(bytes_of(wire::Details{.id = operation.peer_id, .verdict = operation.verdict}));
   frame.put(operation.payload);
   --link.unsent_replies;
+  if (operation.uses_windows) frame.invalidate(static_cast<uint32_t>(operation.ranges[0].key));
   frame.send();
   return true;
 }
@@ -188,6 +192,7 @@ bool Sender::hear_done(Link& link, const wire::Body& body) noexcept {
   const bool fetches = operation->step == Step::atomic && operation->part_count != 0 && error == 0;
   if (body.payload.size() != (fetches ? operation->length : 0)) return false;
   scatter(operation->iov(), 0, body.payload.data(), body.payload.size());
+  OperationPool::end_windows(*operation, link.invalidated_key);
   if (operation->error == 0) operation->error = error;
   operation->awaits = Awaits::nothing;
   operation->offset = operation->length;

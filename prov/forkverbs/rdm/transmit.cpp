@@ -67,11 +67,17 @@ Result<size_t> checked_length(const core::Message& message) noexcept {
   return length;
 }
 
-Status take_buffers(Engine& engine, Operation& operation, const core::Message& message, int ibv_access,
+Status take_buffers(Engine& engine, Operation& operation, const core::Message& message, BufferUse use,
                     size_t worth_registering) noexcept {
   operation.data = message.data;
-  FV_TRY(attach_buffers(engine, operation, message.iov, message.descriptors, ibv_access, worth_registering,
-                        process::this_thread()));
+  FV_TRY(attach_buffers(engine, operation, message.iov, message.descriptors, use, worth_registering));
+  if (operation.pins.has_missing()) {
+    // The operation is on no list yet, so no other thread can reach it meanwhile.
+    core::Domain& domain = engine.domain;
+    FV_TRY(domain.unguarded([&] { return operation.pins.pin_missing(domain.cache(), operation.iov()); }));
+    if (engine.fault() != 0) return fail(engine.fault());
+    take_keys(operation);
+  }
   if ((message.flags & FI_INJECT) == 0) return {};
 
   static_assert(max_inject <= Payload::chunk_bytes);
@@ -85,16 +91,17 @@ Status take_buffers(Engine& engine, Operation& operation, const core::Message& m
 
 // Lets the receiver read the message from where it lies. If a part has no key, the receiver asks for copies.
 Status offer_buffers(Engine& engine, Operation& operation, const core::Message& message) noexcept {
-  FV_TRY(take_buffers(engine, operation, message, IBV_ACCESS_REMOTE_READ, 1));
-  uint8_t count = 0;
+  const auto fits_window = [](const iovec& part) { return part.iov_len <= Windows::max_length; };
+  operation.uses_windows = engine.domain.pd().has_windows() && std::ranges::all_of(message.iov, fits_window);
+  FV_TRY(take_buffers(engine, operation, message,
+                      operation.uses_windows ? BufferUse::bind : BufferUse::expose, 1));
   for (size_t i = 0; i < operation.part_count; ++i) {
-    const iovec& part = operation.parts[i];
-    if (part.iov_len == 0) continue;
     if (!operation.has_key(i)) return {};
-    operation.ranges[count++] = {reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len,
-                                 operation.keys[i].remote};
+    const iovec& part = operation.parts[i];
+    operation.ranges[i] = {reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len,
+                           operation.pins[i].get()->rkey};
   }
-  operation.range_count = count;
+  operation.range_count = operation.part_count;
   return {};
 }
 
@@ -178,8 +185,9 @@ ssize_t send_message(Engine& engine, size_t limit, const core::Message& message)
   operation.subject = message.tag;
   operation.length = *length;
   return launch(engine, operation,
-                *length > wire::max_eager_message ? offer_buffers(engine, operation, message)
-                                                  : take_buffers(engine, operation, message, 0, SIZE_MAX));
+                *length > wire::max_eager_message
+                    ? offer_buffers(engine, operation, message)
+                    : take_buffers(engine, operation, message, BufferUse::read, SIZE_MAX));
 }
 
 ssize_t queue_rma(Engine& engine, size_t limit, const core::Rma& rma) noexcept {
@@ -205,9 +213,9 @@ ssize_t queue_rma(Engine& engine, size_t limit, const core::Rma& rma) noexcept {
   operation.length = *length;
   for (const fi_rma_iov& range : rma.remote)
     operation.ranges[operation.range_count++] = {range.addr, range.len, range.key};
-  return launch(
-      engine, operation,
-      take_buffers(engine, operation, local, writes ? 0 : IBV_ACCESS_LOCAL_WRITE, wire::max_payload + 1));
+  return launch(engine, operation,
+                take_buffers(engine, operation, local, writes ? BufferUse::read : BufferUse::write,
+                             wire::max_payload + 1));
 }
 
 ssize_t queue_atomic(Engine& engine, size_t limit, const core::Atomic& atomic) noexcept {

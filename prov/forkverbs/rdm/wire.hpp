@@ -58,6 +58,9 @@ inline constexpr uint8_t data_flag = 2;
 inline constexpr uint8_t hold_flag = 4;
 inline constexpr uint8_t known_flags = tagged_flag | data_flag | hold_flag;
 
+// In an announcement's options: its one range is a memory window, which the done frame should invalidate.
+inline constexpr uint16_t invalidate_option = 1;
+
 // How a request ended, in a done frame.
 enum class Verdict : uint8_t { success, denied, invalid };
 
@@ -83,7 +86,7 @@ struct Details {
   U32 id;
   uint8_t range_count;
   Verdict verdict;
-  U16 reserved;
+  U16 options;
 };
 
 struct Range {

@@ -71,9 +71,14 @@ Result<Handle<T, destroy>> Handle<T, destroy>::make(const char* what, Create cre
   return Handle{object};
 }
 
+// ibv_dealloc_mw is static, so it would make a different type in each source file.
+inline int deallocate_window(ibv_mw* window) noexcept {
+  return ibv_dealloc_mw(window);
+}
+
 using Context = Handle<ibv_context, ibv_close_device>;
 using Pd = Handle<ibv_pd, ibv_dealloc_pd>;
-using Mr = Handle<ibv_mr, ibv_dereg_mr>;
+using MemoryWindow = Handle<ibv_mw, deallocate_window>;
 using CompletionChannel = Handle<ibv_comp_channel, ibv_destroy_comp_channel>;
 using Cq = Handle<ibv_cq, ibv_destroy_cq>;
 using Srq = Handle<ibv_srq, ibv_destroy_srq>;

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+
+#include "base/iov.hpp"
+#include "memory/cache.hpp"
+
+namespace forkverbs::memory {
+
+// From this length on, registering a buffer for one transfer costs less than copying it.
+inline constexpr size_t worth_pinning_once = size_t{256} << 10;
+
+// The registrations that one transfer needs for buffers that the application has not registered. Those that
+// are cached are found at once. Making the others can take seconds, so that is a step of its own.
+class TransferPins {
+ public:
+  static constexpr size_t max_parts = 4;
+
+  // What the NIC will do with the buffers.
+  enum class Use : uint8_t {
+    read,
+    write,
+    // A peer reads them, through a memory window.
+    bind,
+    // A peer reads them with the registration's own key, so that is never kept.
+    expose,
+  };
+
+  // `length` is the whole transfer's.
+  void begin(Use use, size_t length) noexcept {
+    use_ = use;
+    keep_ = length >= worth_pinning_once ? Cache::Keep::if_possible : Cache::Keep::or_decline;
+  }
+
+  // A part that ends up with no lease is to be copied. These fail only for memory that is not there.
+  Status want(Cache& cache, size_t part, const iovec& buffer) noexcept;
+  bool has_missing() const noexcept { return missing_ != 0; }
+  Status pin_missing(Cache& cache, IovList buffers) noexcept;
+
+  Lease& operator[](size_t part) noexcept { return leases_[part]; }
+  void release() noexcept { leases_ = {}; }
+
+ private:
+  int access(const Cache& cache) const noexcept;
+
+  Use use_ = Use::read;
+  Cache::Keep keep_ = Cache::Keep::if_possible;
+  uint8_t missing_ = 0;
+  std::array<Lease, max_parts> leases_;
+};
+
+}  // namespace forkverbs::memory
