@@ -17,9 +17,10 @@ constexpr const char* usage =
     "  -p PROVIDER        forkverbs, 'verbs;ofi_rxm', or raw for plain verbs\n"
     "  -s ADDRESS         the device's address\n"
     "  -c FOLDER          count instructions with callgrind, which writes to FOLDER/PID\n"
-    "  -i                 count instructions by single-stepping\n\n"
+    "  -i                 count instructions by single-stepping\n"
+    "  -y                 count system calls\n\n"
     "Scenarios: posted-matches unexpected-matches peers=COUNT scale=COUNT fork-check first-message\n"
-    "fork=RIVAL time msg-time";
+    "fork=RIVAL cache-off=PATTERN time msg-time";
 
 void print_usage(FILE* to, const char* program) {
   std::fprintf(to, usage, program);
@@ -42,7 +43,9 @@ void run_scenario(Session& session, const std::string& scenario) {
   if (name == "fork") return time_forks(session, value);
   if (name == "time") return time_traffic(session, FI_EP_RDM);
   if (name == "msg-time") return time_traffic(session, FI_EP_MSG);
-  session.measure(find_pattern(name));
+  // libfabric reads it once, so the process must not have used libfabric yet.
+  if (name == "cache-off") setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
+  session.measure(find_pattern(name == "cache-off" ? value : name));
 }
 
 // The kernel's half of Soft-RoCE then finishes its work before this process polls for it.
@@ -51,14 +54,20 @@ void give_way_to_the_kernel() {
   check_errno(sched_setscheduler(0, SCHED_IDLE, &parameters), "sched_setscheduler");
 }
 
+std::unique_ptr<Meter> make_meter(int letter, const char* folder) {
+  if (letter == 'c') return make_callgrind_meter(folder);
+  if (letter == 'i') return std::make_unique<StepMeter>();
+  return std::make_unique<SystemCallMeter>();
+}
+
 int run(int argc, char** argv, const Session::Open& open) {
   Options options;
   options.provider = "forkverbs";
   std::unique_ptr<Meter> meter;
-  for (int letter = 0; (letter = getopt(argc, argv, "p:s:c:ih")) != -1;) {
-    if (letter == 'c' || letter == 'i') {
+  for (int letter = 0; (letter = getopt(argc, argv, "p:s:c:iyh")) != -1;) {
+    if (letter == 'c' || letter == 'i' || letter == 'y') {
       give_way_to_the_kernel();
-      meter = letter == 'c' ? make_callgrind_meter(optarg) : std::make_unique<StepMeter>();
+      meter = make_meter(letter, optarg);
     } else if (!options.parse(letter, optarg)) {
       print_usage(letter == 'h' ? stdout : stderr, argv[0]);
       return letter == 'h' ? 0 : 2;

@@ -24,7 +24,7 @@ Info find_provider(Options options, const Setup& setup) {
 }
 
 FabricTransport::FabricTransport(Meter& meter, const Options& options, const Setup& setup)
-    : Transport(meter, setup.memory),
+    : Transport(meter, setup.memory, setup.sharing),
       tagged_((setup.caps & FI_TAGGED) != 0),
       contexts_(2 * setup.receive_depth + 8 * window),
       domain_(find_provider(options, setup)),

@@ -20,6 +20,7 @@ struct Setup {
   size_t receive_depth = 0;
   // Bytes of buffers at each end.
   size_t memory = mebibyte;
+  int sharing = MAP_PRIVATE;
 
   bool operator==(const Setup&) const = default;
 };

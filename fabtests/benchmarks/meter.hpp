@@ -41,6 +41,9 @@ class Meter {
   // Brackets a long set-up that should run as fast as the meter allows.
   virtual void set_hurried(bool /*hurried*/) {}
 
+  // Tells a pattern's figure from the one in instructions.
+  virtual std::string figure_suffix() const { return ""; }
+
  private:
   virtual void open() {}
   virtual void close() {}

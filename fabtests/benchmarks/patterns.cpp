@@ -76,6 +76,7 @@ constexpr Setup tagged{};
 constexpr Setup tagged_safe{.threading = FI_THREAD_SAFE};
 constexpr Setup one_sided{.caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC};
 constexpr Setup unregistered{.registers = false};
+constexpr Setup shared{.registers = false, .sharing = MAP_SHARED};
 constexpr Setup msg{.type = FI_EP_MSG, .caps = FI_MSG | FI_RMA};
 constexpr Setup msg_safe{.type = FI_EP_MSG, .caps = FI_MSG, .threading = FI_THREAD_SAFE};
 
@@ -96,8 +97,10 @@ constexpr Pattern all_patterns[] = {
     {"msg-inject", msg, inject, window, small_size, 8},
     {"msg-write", msg, write, 1, small_size, 64},
     {"msg-thread-safe", msg_safe, exchange, 1, small_size, 64},
-    {"registration", unregistered, register_and_close, 1, mebibyte, 4, true},
-    {"1m-cached", unregistered, exchange, 1, mebibyte, 4, true},
+    {"registration", unregistered, register_and_close, 1, mebibyte, 4, Registering::new_memory},
+    {"1m-cached", unregistered, exchange, 1, mebibyte, 4, Registering::new_memory},
+    {"1m-uncached", unregistered, exchange, 1, mebibyte, 4, Registering::freely},
+    {"1m-shared", shared, exchange, 1, mebibyte, 4, Registering::freely},
 };
 
 }  // namespace

@@ -8,6 +8,14 @@
 
 namespace fabtests::bench {
 
+// What a provider may register once it is warm.
+enum class Registering {
+  never,
+  // Nothing either, since it must find the buffers in its cache.
+  new_memory,
+  freely,
+};
+
 // A kind of steady traffic. Each round moves `count` messages of `size` bytes, and checks them.
 struct Pattern {
   const char* name;
@@ -17,8 +25,7 @@ struct Pattern {
   size_t size;
   // Enough to average out work that is done only for every 16th or 32nd message.
   size_t rounds;
-  // Whether the provider must find the buffers in its registration cache.
-  bool uses_cache = false;
+  Registering registering = Registering::never;
 };
 
 // Those with the same setup are neighbours.

@@ -41,7 +41,7 @@ void Session::report(const std::string& provider, const std::string& figure, dou
 }
 
 void Session::measure(const std::string& figure, size_t count, size_t rounds,
-                      const std::function<void()>& round) {
+                      const std::function<void()>& round, Registering registering) {
   Traffic& traffic = *traffic_;
   // Returns the number of polls that gave no completion.
   const auto run = [&] {
@@ -66,13 +66,13 @@ void Session::measure(const std::string& figure, size_t count, size_t rounds,
     if (traffic.idle_polls() != idle_polls) continue;
     meter_->start();
     const uint64_t empty_polls = run();
-    const double instructions = meter_->stop(options_.provider + "." + figure);
+    const double counted = meter_->stop(options_.provider + "." + figure);
     if (empty_polls > needed_polls) continue;
 
-    require(registrations() == registered,
+    require(registering == Registering::freely || registrations() == registered,
             "memory was registered in steady state: the cache is off, or missed");
     const VerbsCalls& calls = VerbsSpy::calls();
-    report(figure, instructions / messages);
+    report(figure, counted / messages);
     report(figure + ".messages", messages);
     report(figure + ".posts", static_cast<double>(calls.send_posts + calls.receive_posts) / messages);
     report(figure + ".polls", static_cast<double>(calls.polls) / messages);
@@ -84,7 +84,7 @@ void Session::measure(const std::string& figure, size_t count, size_t rounds,
 
 void Session::measure(const Pattern& pattern) {
   Traffic& on = traffic(pattern.setup);
-  if (pattern.uses_cache) {
+  if (pattern.registering == Registering::new_memory) {
     // New memory at the old address must miss, or a count of no registrations would prove nothing.
     for (const Side side : {client, server}) {
       const Slice old = transport_->memory(side);
@@ -96,8 +96,9 @@ void Session::measure(const Pattern& pattern) {
     pattern.round(on, pattern.count, pattern.size);
     require(registrations() != registered, "new memory was not registered, so no cache is in use");
   }
-  measure(pattern.name, pattern.count, pattern.rounds,
-          [&] { pattern.round(on, pattern.count, pattern.size); });
+  measure(
+      pattern.name + meter_->figure_suffix(), pattern.count, pattern.rounds,
+      [&] { pattern.round(on, pattern.count, pattern.size); }, pattern.registering);
 }
 
 }  // namespace fabtests::bench

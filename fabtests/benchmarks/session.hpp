@@ -28,7 +28,8 @@ class Session {
   static void report(const std::string& provider, const std::string& figure, double value);
 
   // Reports the warm cost of one of the `count` messages in a round, and the verbs calls that it makes.
-  void measure(const std::string& figure, size_t count, size_t rounds, const std::function<void()>& round);
+  void measure(const std::string& figure, size_t count, size_t rounds, const std::function<void()>& round,
+               Registering registering = Registering::never);
   void measure(const Pattern& pattern);
 
  private:

@@ -61,6 +61,7 @@ class SystemCallMeter final : public TracingMeter {
 
   // It begins hurried, and sees nothing until told otherwise.
   void set_hurried(bool hurried) override;
+  std::string figure_suffix() const override { return "-calls"; }
 
   // Returns the number of writes, and clears it.
   uint64_t take_writes() { return notes().writes.exchange(0); }

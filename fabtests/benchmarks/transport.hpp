@@ -38,7 +38,8 @@ class Transport {
   virtual size_t poll(Side side) = 0;
 
  protected:
-  Transport(Meter& meter, size_t size) : meter_(meter), memory_{Mapping(size), Mapping(size)} {}
+  Transport(Meter& meter, size_t size, int sharing = MAP_PRIVATE)
+      : meter_(meter), memory_{Mapping(size, sharing), Mapping(size, sharing)} {}
 
  private:
   Meter& meter_;

@@ -24,7 +24,7 @@ using Fid = std::unique_ptr<T, FidCloser>;
 template <class T>
 int close_fid(Fid<T>& owner) {
   const int result = owner ? fi_close(&owner->fid) : 0;
-  if (result == 0) static_cast<void>(owner.release());
+  if (result != -FI_EBUSY) static_cast<void>(owner.release());
   return result;
 }
 

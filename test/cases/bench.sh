@@ -36,6 +36,7 @@ verdicts() {
 
 step "verdicts" verdicts
 step "counting by single steps" measures registration forkverbs
+step "counting system calls" measures registration-calls forkverbs
 step "timing a device" measures msg-latency raw
 if have valgrind; then
   step "counting with callgrind" measures msg-window raw

@@ -6,7 +6,7 @@
 #include <future>
 #include <thread>
 
-#include "prov/forkverbs/base/kernel.hpp"
+#include "fabtests/common/deadline.hpp"
 #include "test/device/memory_support.hpp"
 
 namespace memory_tests {
@@ -68,14 +68,15 @@ INSTANTIATE_TEST_SUITE_P(Memory, Cache, testing::Values(FI_EP_MSG, FI_EP_RDM),
                          [](const auto& type) { return type_name(type.param); });
 
 TEST_P(Cache, KeepsARegistrationUntilItsMemoryGoes) {
-  use(memory.data(), page);
   use(memory.data());
-  const size_t while_cached = pinned_bytes();
+  const size_t pinned = pinned_bytes();
+  const uint64_t hits = cache_hits(domain);
   use(memory.data());
-  EXPECT_EQ(pinned_bytes(), while_cached);
+  EXPECT_EQ(pinned_bytes(), pinned);
+  ASSERT_EQ(cache_hits(domain) > hits, kernel_allows_cache());
+  if (!kernel_allows_cache()) return;
   map_at(memory.data());
-  const Buffer next_call{domain, page};
-  EXPECT_LE(pinned_bytes() + size, while_cached + page);
+  for (const Deadline deadline; pinned_bytes() + size > pinned; usleep(1000)) ASSERT_FALSE(deadline.expired());
 }
 
 TEST_P(Cache, IsNotStaleAfterTheMappingChanges) {
@@ -111,7 +112,7 @@ TEST_P(Cache, IsNotStaleAfterTheBreakComesDown) {
 }
 
 TEST_P(Cache, IsNotStaleAfterMoreUnmapsThanItCanList) {
-  constexpr size_t many = 300;
+  constexpr size_t many = 1500;
   const Mapping crowd{many * page};
   use_once(domain, crowd.data(), crowd.size());
   use_around(memory.data(), [&] {
@@ -196,8 +197,7 @@ TEST(SharedCache, IsNotStaleWhenThreadsTradeAddresses) {
   EXPECT_EQ(cache_hits(domain), before);
 }
 
-// The hand-over shows only on kernels where it costs the entry.
-TEST(SharedCache, AReceiveBufferBelongsToTheThreadThatPostedItNotTheOneThatPolls) {
+TEST(SharedCache, ServesWhicheverThreadPosts) {
   const Domain domain{options_for(FI_EP_RDM)};
   Pair pair{domain};
   const Mapping from{size};
@@ -211,8 +211,9 @@ TEST(SharedCache, AReceiveBufferBelongsToTheThreadThatPostedItNotTheOneThatPolls
     return cache_hits(domain) - before;
   };
   EXPECT_EQ(hits_of_a_transfer(std::launch::deferred), 0U);
-  EXPECT_EQ(hits_of_a_transfer(std::launch::deferred), 2U);
-  EXPECT_EQ(hits_of_a_transfer(std::launch::async), forkverbs::kernel_is_at_least("5.15") ? 2U : 1U);
+  const uint64_t both_ends = kernel_allows_cache() ? 2 : 0;
+  EXPECT_EQ(hits_of_a_transfer(std::launch::deferred), both_ends);
+  EXPECT_EQ(hits_of_a_transfer(std::launch::async), both_ends);
 }
 
 TEST_P(Cache, DoesNotKeepWhatItCannotWatch) {

@@ -44,7 +44,7 @@ size_t pages_cached_of_eight(const Domain& domain) {
 
 void expect_cached(const char* name, const char* value, size_t pages) {
   expect_run({{name, value}}, [=](const Domain& domain) {
-    require(pages_cached_of_eight(domain) == pages, "the cache kept another number of pages");
+    require(pages_cached_of_eight(domain) == (kernel_allows_cache() ? pages : 0), "the cache kept another number of pages");
   });
 }
 
@@ -88,7 +88,7 @@ TEST(MemorySettings, AnOrdinaryUserHasACacheThatGivesWayToTheLockedMemoryLimit) 
     const Mapping memory{6 * mebibyte};
     const size_t part = 3 * mebibyte / 2;
     use_once(first, memory.data(), part);
-    require(pinned_bytes() >= part, "nothing was cached");
+    require((pinned_bytes() >= part) == kernel_allows_cache(), "the cache is not as it is for root");
     use_once(first, memory.data() + part, part);
     use_once(second, memory.data() + 2 * part, part);
     require(registration_error(first, memory.data(), part, any_access) == 0, "idle entries were not evicted");

@@ -7,6 +7,7 @@
 
 #include "fabtests/common/connection.hpp"
 #include "fabtests/common/process.hpp"
+#include "prov/forkverbs/base/kernel.hpp"
 
 namespace memory_tests {
 
@@ -16,6 +17,10 @@ inline constexpr size_t mebibyte = size_t{1} << 20;
 inline fabtests::Options options_for(fi_ep_type type) {
   const char* address = getenv("FORKVERBS_TEST_ADDRESS");
   return {.provider = "forkverbs", .type = type, .source = address ? address : "", .caps = FI_MSG | FI_RMA};
+}
+
+inline bool kernel_allows_cache() {
+  return forkverbs::kernel_keeps_pinned_pages_mapped() && !forkverbs::kernel_has_guard_regions();
 }
 
 // The kernel's own count.

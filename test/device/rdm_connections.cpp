@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <future>
 #include <random>
 #include <thread>
 
@@ -185,13 +186,44 @@ TEST_F(Connections, CloseIsPromptAfterALateReply) {
   EXPECT_FALSE(soon.expired());
 }
 
-TEST_F(Connections, CloseGivesUpOnAReceiverThatNeverComes) {
+TEST_F(Connections, CloseWaitsForAReceiverThatComputes) {
+  Node& a = add();
+  Node& b = add();
+  flush(a, b);
+  std::vector<Posted> all;
+  for (size_t i = 0; i < 200; ++i) all.push_back(post_both(a, b, {.size = 1024}, {.size = 1024}, true));
+  auto closed = std::async(std::launch::async, [&] { return a.try_close(); });
+  a.paused = true;
+  sleep(6);
+  for (const auto& [sent, received] : all) expect_received(sent, received);
+  EXPECT_EQ(closed.get(), 0);
+}
+
+TEST_F(Connections, CloseDrivesAReceiverOfTheSameDomain) {
+  Node& a = add({.threading = FI_THREAD_DOMAIN});
+  Node& b = add({.threading = FI_THREAD_DOMAIN, .sibling = &a});
+  const Posted posted = post_both(a, b, {.size = rendezvous_size}, {.size = rendezvous_size}, true);
+  a.close();
+  expect_received(posted.sent, posted.received);
+}
+
+TEST_F(Connections, CloseReportsASendThatFailsMeanwhile) {
+  Node& a = add();
+  Node& b = add();
+  b.close();
+  a.send(b);
+  EXPECT_EQ(a.try_close(), -FI_ECONNREFUSED);
+}
+
+using ShortCloseTimeout = RdmTest;
+
+TEST_F(ShortCloseTimeout, CloseGivesUpOnAReceiverThatNeverComesAndSaysSo) {
   Node& a = add();
   Node& b = add();
   a.send(b, {.size = rendezvous_size});
   flush(a, b);
   const fabtests::Deadline bound{30};
-  a.close();
+  EXPECT_EQ(a.try_close(), -FI_ETIMEDOUT);
   EXPECT_FALSE(bound.expired());
   linger();
   // The message is gone or fails, but never delivers bytes that the sender has taken back.

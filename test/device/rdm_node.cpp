@@ -92,7 +92,7 @@ fid_wait* Node::add_wait_set() {
 }
 
 void Node::close() {
-  check(fabtests::close_fid(ep_), "closing the endpoint");
+  check(try_close(), "closing the endpoint");
 }
 
 fi_addr_t Node::address_of(const fabtests::Address& name) {

@@ -97,6 +97,7 @@ class Node {
   fid_wait* add_wait_set();
   // Closes the endpoint alone.
   void close();
+  int try_close() { return fabtests::close_fid(ep_); }
 
   // Inserts the address at the first call.
   fi_addr_t address_of(const fabtests::Address& name);

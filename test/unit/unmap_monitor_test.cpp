@@ -155,8 +155,8 @@ TEST_F(Monitor, AdmitsPrivateAnonymousMemoryAlone) {
     const Pages own{1, size};
     touch(own.range());
     EXPECT_FALSE(admit(shared.range())) << size;
-    ASSERT_EQ(admit(own.range()), size == page_size || reason_not_to_watch() == nullptr) << size;
-    if (size != page_size && reason_not_to_watch() != nullptr) continue;
+    ASSERT_EQ(admit(own.range()), size == page_size || kernel_keeps_pinned_pages_mapped()) << size;
+    if (size != page_size && !kernel_keeps_pinned_pages_mapped()) continue;
     EXPECT_EQ(probe(own.range()), size == page_size ? State::watched : State::watched_huge_pages);
   }
 }

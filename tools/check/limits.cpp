@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "prov/forkverbs/base/kernel.hpp"
 #include "tools/check/checks.hpp"
 
 namespace diagnosis {
@@ -63,24 +64,35 @@ void check_huge_pages(Report& report) {
   report.ok("huge pages", pools.empty() ? "none reserved, and none needed" : pools);
 }
 
-void check_userfaultfd(Report& report) {
+// Asks as the provider does. Returns zero or the reason for a refusal.
+int try_userfaultfd() {
   // UFFD_USER_MODE_ONLY, which headers before Linux 5.11 lack.
   constexpr int user_mode_only = 1;
-  auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | user_mode_only));
-  if (fd < 0 && errno == EINVAL) fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC));
-  // As the provider asks.
-  uffdio_api api{.api = UFFD_API,
-                 .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP |
-                             UFFD_FEATURE_PAGEFAULT_FLAG_WP};
-  const int error = fd >= 0 && ioctl(fd, UFFDIO_API, &api) == 0 ? 0 : errno;
-  if (fd >= 0) close(fd);
-  if (error == 0) return report.ok("userfaultfd", "allowed, so registrations can be cached");
-  report.note(
-      "userfaultfd",
-      std::string{"not available ("} + std::strerror(error) + "), so large messages are registered each time",
-      error == EINVAL
-          ? "use a kernel whose userfaultfd has write protection"
-          : "allow it in the container's seccomp profile, or sysctl vm.unprivileged_userfaultfd=1");
+  constexpr uint64_t wanted = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
+                              UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP;
+  const auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | user_mode_only));
+  if (fd < 0) return errno;
+  uffdio_api api{.api = UFFD_API, .features = wanted};
+  const bool has_features = ioctl(fd, UFFDIO_API, &api) == 0 && (api.features & wanted) == wanted;
+  close(fd);
+  return has_features ? 0 : EOPNOTSUPP;
+}
+
+void check_cache(Report& report) {
+  constexpr const char* topic = "cache";
+  const std::string effect = ", so large messages are registered or copied each time";
+  if (!forkverbs::kernel_keeps_pinned_pages_mapped()) {
+    report.note(topic, "off before Linux 5.19" + effect, "for more speed, use a later kernel");
+  } else if (const int error = try_userfaultfd(); error != 0) {
+    report.note(topic, std::string{"off for lack of userfaultfd ("} + std::strerror(error) + ")" + effect,
+                error == EOPNOTSUPP ? "use a kernel whose userfaultfd has write protection"
+                                    : "allow userfaultfd in the container's seccomp profile");
+  } else if (forkverbs::kernel_has_guard_regions()) {
+    report.note(topic, "only for huge pages on this kernel" + effect,
+                "for more speed, keep buffers in hugetlb pages, or register them and pass descriptors");
+  } else {
+    report.ok(topic, "the kernel lets registrations of private memory be kept for reuse");
+  }
 }
 
 }  // namespace
@@ -90,7 +102,7 @@ void check_limits(Report& report) {
   check_locked_memory(report);
   check_mappings(report);
   check_huge_pages(report);
-  check_userfaultfd(report);
+  check_cache(report);
 }
 
 }  // namespace diagnosis

@@ -27,6 +27,8 @@ struct Settings {
 
   // Seconds for which RDM tries to connect to a silent host.
   size_t peer_timeout = 20;
+  // Seconds for which closing an RDM endpoint waits for accepted transmits.
+  size_t close_timeout = 60;
   // Bytes of unexpected payload that an RDM endpoint keeps before senders must hold their own.
   size_t unexpected_limit = size_t{64} << 20;
 

@@ -107,6 +107,12 @@ void Domain::abandon_inherited() noexcept {
   live_.reset();
 }
 
+void Domain::progress_siblings(const Member& closing) noexcept {
+  for (Member& member : members_[static_cast<size_t>(Member::Stage::endpoint)]) {
+    if (&member != &closing) member.progress_for_sibling();
+  }
+}
+
 void Domain::pin_soon(PinRequest& request) noexcept {
   if (!thread_safe_) return request.finish(request, request.pins.pin_missing(cache(), request.buffers));
   request.ticket = 0;

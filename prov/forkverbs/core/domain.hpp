@@ -37,6 +37,9 @@ class Member : public boost::intrusive::list_base_hook<> {
   // `torn` means that the fork interrupted the data path, whose queues must then not even be read.
   virtual void abandon(bool torn) noexcept = 0;
 
+  // Makes progress, since a member that is closing may be waiting for this one.
+  virtual void progress_for_sibling() noexcept {}
+
  protected:
   Member(Domain& domain, Stage stage) noexcept;
   virtual ~Member();
@@ -118,6 +121,9 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   verbs::Device& device() const noexcept { return *live_->device; }
   memory::ProtectionDomain& pd() const noexcept { return *live_->pd; }
   memory::Cache& cache() const noexcept { return *live_->cache; }
+
+  // Call it inside either guard.
+  void progress_siblings(const Member& closing) noexcept;
 
   // Runs a slow call inside either guard, with the guard let go, so that other threads and forks go on.
   template <class Call>

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <thread>
 
+#include "base/kernel.hpp"
 #include "base/settings.hpp"
 #include "base/statistics.hpp"
 #include "memory/fork_policy.hpp"
@@ -16,9 +17,11 @@ using CachesSection = process::Section<process::Rank::cache>;
 constexpr int remote_access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 bool is_possible() noexcept {
-  const char* reason = reason_not_to_watch();
-  // Advice on an idle entry would go on splitting the program's mapping.
-  if (reason == nullptr && (is_advising() || !kernel_copies_on_fork())) {
+  const char* reason = nullptr;
+  if (!kernel_keeps_pinned_pages_mapped()) {
+    reason = "before Linux 5.19, a pinned page can be replaced with no event";
+  } else if (is_advising() || !kernel_copies_on_fork()) {
+    // Advice on an idle entry would go on splitting the program's mapping.
     reason = "the fork mode is madvise, or the kernel does not report copy-on-fork";
   }
   if (reason != nullptr) FV_INFO(FI_LOG_MR, "the registration cache is off: %s", reason);

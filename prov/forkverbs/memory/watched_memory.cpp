@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/watched_memory.hpp"
 
-#include <sys/mman.h>
-
 #include <bit>
 
 #include "base/kernel.hpp"
@@ -13,12 +11,6 @@ namespace forkverbs::memory {
 namespace {
 
 using State = Userfault::State;
-
-// MADV_GUARD_INSTALL, of Linux 6.13, drops pages and raises no event. It refuses hugetlb mappings.
-bool kernel_has_guard_regions() noexcept {
-  constexpr int guard_install = 102;
-  return madvise(nullptr, 0, guard_install) == 0;
-}
 
 bool is_anonymous(const Mapping& mapping) noexcept {
   const std::string_view name = mapping.path;
@@ -44,12 +36,6 @@ void for_each_mapping(Visit visit) noexcept {
 }
 
 }  // namespace
-
-const char* reason_not_to_watch() noexcept {
-  // Until then a pinned page that had been write-protected, as by mprotect, was copied at the next write.
-  return kernel_is_at_least("5.19") ? nullptr
-                                    : "before Linux 5.19, a pinned page can be replaced with no event";
-}
 
 bool WatchedMemory::admit(Range pages, void (*act)() noexcept) noexcept {
   ++misses_;

@@ -8,9 +8,6 @@
 
 namespace forkverbs::memory {
 
-// Why no kernel report could be relied on in this process, or null if they can.
-const char* reason_not_to_watch() noexcept;
-
 // Decides which memory the userfaultfd watches, and remembers it. The caller serialises access.
 //
 // Only private anonymous memory is watched, since a file's pages can be taken away with no event.

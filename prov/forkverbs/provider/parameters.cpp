@@ -43,6 +43,8 @@ constexpr std::array numbers{
            "InfiniBand code for the wait before a send that found no receive is tried again"},
     Number{"peer_timeout", &Settings::peer_timeout, 1, 86400,
            "Seconds for which RDM tries to connect to a silent host; MSG probes at a quarter of it"},
+    Number{"close_timeout", &Settings::close_timeout, 1, 86400,
+           "Seconds for which closing an RDM endpoint waits for accepted transmits"},
     Number{"unexpected_limit", &Settings::unexpected_limit, 0, SIZE_MAX,
            "Bytes of unexpected messages that an RDM endpoint keeps before senders must hold their own"},
 };

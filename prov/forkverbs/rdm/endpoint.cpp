@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "rdm/endpoint.hpp"
 
+#include "base/settings.hpp"
+
 namespace forkverbs::rdm {
 namespace {
 
 using Locked = core::Domain::Locked;
-
-// How long closing waits for accepted sends.
-constexpr int drain_timeout_ms = 5000;
 
 bool reports_strangers(const fi_info& info) noexcept {
   return (info.caps & FI_SOURCE_ERR) != 0;
@@ -158,43 +157,60 @@ void Endpoint::stop_progress() noexcept {
   progress_thread_.join();
 }
 
-// Holds no lock while it sleeps, since the peer may be another thread of this process.
-void Endpoint::drain() noexcept {
-  constexpr int longest_sleep_ms = 50;
+bool Endpoint::has_drained(bool& has_posted_markers) noexcept {
+  // Messages that were announced to us will never be received, and are not waited for.
+  size_t announced = 0;
+  engine_->links.for_each([&](const Link& link) { announced += link.announced; });
+  if (engine_->operations.size() > announced) return false;
+
+  // The round trip also lets our acknowledgements of the peer's last sends reach it before we are gone.
+  bool is_quiet = true;
+  engine_->links.for_each([&](Link& link) {
+    const bool needs_marker = !has_posted_markers || !link.ring.will_empty();
+    if (link.state == Link::State::established && needs_marker && link.ring.size() < SendRing::depth) {
+      engine_->doorbell.post_marker(link);
+    }
+    // A link that is closing has yet to learn which of its sends arrived.
+    is_quiet &= link.ring.empty();
+  });
+  has_posted_markers = true;
+  return is_quiet;
+}
+
+// Returns the positive error of an accepted transmit that may not have arrived, or zero. Holds no lock while
+// it sleeps, since the peer may be another thread of this process.
+int Endpoint::drain() noexcept {
+  // A sibling's events do not wake us.
+  constexpr int longest_sleep_ms = 5;
   bool has_posted_markers = false;
-  for (const Deadline deadline{drain_timeout_ms}; !deadline.passed();
+  for (const Deadline deadline{static_cast<int>(settings.close_timeout * 1000)};;
        engine_->events().sleep(longest_sleep_ms)) {
     const Locked guard{domain()};
     reporter_.set_mode(Reporter::Mode::closing);
     inbox_.fail_all(FI_ECANCELED);
     engine_->prepare_to_sleep();
-    // Messages that were announced to us will never be received, and are not waited for.
-    size_t announced = 0;
-    engine_->links.for_each([&](const Link& link) { announced += link.announced; });
-    if (engine_->operations.size() > announced) continue;
-
-    // The round trip also lets our acknowledgements of the peer's last sends reach it before we are gone.
-    bool is_quiet = true;
-    engine_->links.for_each([&](Link& link) {
-      if (link.state != Link::State::established) return;
-      const bool needs_marker = !has_posted_markers || !link.ring.will_empty();
-      if (needs_marker && link.ring.size() < SendRing::depth) engine_->doorbell.post_marker(link);
-      is_quiet &= link.ring.empty();
-    });
-    has_posted_markers = true;
-    if (is_quiet) return;
+    if (has_drained(has_posted_markers) || deadline.passed()) {
+      engine_->drop_all(FI_ETIMEDOUT);
+      is_enabled_ = false;
+      return reporter_.closing_error();
+    }
+    domain().progress_siblings(*this);
   }
-  FV_WARN(FI_LOG_EP_CTRL,
-          "closing with transfers unfinished after %d ms: wait for completions before closing",
-          drain_timeout_ms);
 }
 
 int Endpoint::close(struct fid* handle) noexcept {
   auto& endpoint = core::object_of<Endpoint>(handle);
   const process::NoCancellation no_cancellation;
   endpoint.stop_progress();
-  if (endpoint.domain().is_current() && endpoint.is_enabled_) endpoint.drain();
-  return core::MemberEntry<Endpoint>::close(handle);
+  const int error = endpoint.domain().is_current() && endpoint.is_enabled_ ? endpoint.drain() : 0;
+  if (error != 0) {
+    FV_WARN(FI_LOG_EP_CTRL,
+            "closed with transmits that may not have arrived (%s): wait for their completions first, or give "
+            "a slow receiver longer with FI_FORKVERBS_CLOSE_TIMEOUT",
+            error_text(error));
+  }
+  const int closed = core::MemberEntry<Endpoint>::close(handle);
+  return closed != 0 ? closed : -error;
 }
 
 // Work that a peer already knows of runs to its end, as fi_cancel allows.

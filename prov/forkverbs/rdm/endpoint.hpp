@@ -16,6 +16,9 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
 
   Status build() override;
   void abandon(bool torn) noexcept override;
+  void progress_for_sibling() noexcept override {
+    if (is_enabled_) engine_->progress();
+  }
 
   void progress() noexcept override { engine_->progress(); }
   void prepare_to_sleep() noexcept override { engine_->prepare_to_sleep(); }
@@ -72,7 +75,8 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   Status enable();
   Status start() noexcept;
   void detach() noexcept;
-  void drain() noexcept;
+  int drain() noexcept;
+  bool has_drained(bool& has_posted_markers) noexcept;
   void run_progress() noexcept;
   void stop_progress() noexcept;
 

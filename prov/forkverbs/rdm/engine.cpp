@@ -46,10 +46,10 @@ Outcome outcome_of(bool was_proper) noexcept {
 
 }  // namespace
 
-Engine::~Engine() {
-  links.drop_all(FI_ECANCELED);
+void Engine::drop_all(int error) noexcept {
+  links.drop_all(error);
   connector.forget_retries();
-  peers.for_each([this](Peer& peer) { operations.fail_waiting(peer, FI_ECANCELED); });
+  peers.for_each([&](Peer& peer) { operations.fail_waiting(peer, error); });
   receiver.drop_all();
 }
 

@@ -23,8 +23,10 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // Cancels all that is in flight.
-  ~Engine();
+  ~Engine() { drop_all(FI_ECANCELED); }
+
+  // Ends every link, and fails all that is in flight.
+  void drop_all(int error) noexcept;
 
   Status open(const SocketAddress& address) noexcept;
 

@@ -24,7 +24,10 @@ Status Reporter::bind(core::Counter& bound, uint64_t flags) noexcept {
 }
 
 void Reporter::transmit_failed(void* context, uint64_t flags, int error, int provider_error) noexcept {
-  if (mode_ == Mode::closing) return withdraw_transmit(flags);
+  if (mode_ == Mode::closing) {
+    if (closing_error_ == 0) closing_error_ = error;
+    return withdraw_transmit(flags);
+  }
   // A child cannot tell whether a transmit that nobody waits for ended long ago, and its context with it.
   if ((flags & FI_COMPLETION) != 0 || (mode_ == Mode::normal && tx_cq_->reserve())) {
     tx_cq_->fail({.op_context = context, .flags = flags & core::kind_flags}, error, provider_error);

@@ -13,7 +13,7 @@ class Reporter {
   enum class Mode {
     normal,
     inherited,  // work is being cancelled in a child
-    closing,    // nothing is reported
+    closing,    // only fi_close can report, through closing_error()
   };
 
   void use_queues(core::Cq& transmits, core::Cq& receives) noexcept {
@@ -22,6 +22,8 @@ class Reporter {
   }
   Status bind(core::Counter& counter, uint64_t flags) noexcept;
   void set_mode(Mode mode) noexcept { mode_ = mode; }
+  // The positive error of the first transmit that failed while closing, or zero.
+  int closing_error() const noexcept { return closing_error_; }
 
   // A counter may be visited more than once.
   template <class Visit>
@@ -97,6 +99,7 @@ class Reporter {
   core::Cq* rx_cq_ = nullptr;
   uint64_t counted_kinds_ = 0;
   Mode mode_ = Mode::normal;
+  int closing_error_ = 0;
   std::array<core::Use<core::Counter>, kind_count> counters_;
 };
 
