@@ -6,7 +6,6 @@
 #include <optional>
 #include <random>
 
-#include "base/settings.hpp"
 #include "fabtests/common/failure.hpp"
 #include "fabtests/common/memory.hpp"
 #include "memory/fork_policy.hpp"
@@ -15,8 +14,9 @@
 namespace forkverbs::memory {
 namespace {
 
+template <Tracking tracking>
 struct Ours {
-  explicit Ours(Range range) : guard{guard_from_fork(range).value()} {}
+  explicit Ours(Range range) : guard{withhold(range, tracking).value()} {}
   ForkGuard guard;
 };
 
@@ -36,6 +36,8 @@ void protect_and_release(benchmark::State& state) {
   const auto count = static_cast<size_t>(state.range(0));
   const size_t page_size = base_page_size();
   const fabtests::Mapping memory{4 * count * page_size};
+  // As in a pool that is in use, all pieces of the mapping share an anon_vma.
+  *memory.data() = 1;
   const auto page = [&](size_t index) {
     return Range::of(memory.data() + index * page_size, page_size).value();
   };
@@ -65,12 +67,11 @@ int main(int argc, char** argv) {
                stderr);
     return EXIT_FAILURE;
   }
-  forkverbs::settings.fork_mode = forkverbs::ForkMode::madvise;
-  start();
   // Google Benchmark 1.7 frees its default reporter after the first of two runs.
   benchmark::ConsoleReporter reporter{benchmark::ConsoleReporter::OO_None};
 
-  add<Ours>("forkverbs", {100, 1'000, 20'000});
+  add<Ours<Tracking::off>>("forkverbs", {100, 1'000, 20'000});
+  add<Ours<Tracking::on>>("forkverbs_fork_safe", {100, 1'000, 20'000});
   add<Libibverbs>("libibverbs", {100, 1'000, 20'000});
   benchmark::RunSpecifiedBenchmarks(&reporter);
 

@@ -8,6 +8,6 @@
 need_guest
 tests=$FORKVERBS_BUILD/test/unit/unit_tests
 need "$tests"
-"$tests" --gtest_filter='Memory/*:Monitor.*:OwnPages.*' | tee "$TMPDIR/output"
+"$tests" --gtest_filter='Advice.*:Memory/*:Monitor.*:OwnPages.*' | tee "$TMPDIR/output"
 grep -q 'OK.*/HugePages' "$TMPDIR/output" || fail "no test had huge pages"
 if grep -q SKIPPED "$TMPDIR/output"; then fail "this kernel should have skipped nothing"; fi

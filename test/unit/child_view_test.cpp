@@ -134,8 +134,12 @@ TEST_P(View, MemoryThatWentWhileHeldIsNotBroughtBack) {
 TEST_P(View, TheApplicationsOwnAdviceIsRespected) {
   fill(pages, 60);
   madvise(pages.range(3, 1).data(), page_size, MADV_DONTFORK);
-  hold(pages.range(2, 1));
-  expect_child([&] { EXPECT_FALSE(is_fully_mapped(pages.range(3, 1))); });
+  madvise(pages.range(5, 1).data(), page_size, MADV_DONTFORK);
+  hold(pages.range(2, 3));
+  expect_child([&] {
+    EXPECT_TRUE(has_pattern(sample(pages, 2), 62) && has_pattern(sample(pages, 4), 64));
+    EXPECT_FALSE(is_fully_mapped(pages.range(3, 1)) || is_fully_mapped(pages.range(5, 1)));
+  });
 }
 
 TEST_P(View, ChildFreesAHeapBufferAndItsNeighbours) {

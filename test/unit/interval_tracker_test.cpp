@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
+#include <alloca.h>
 #include <malloc.h>
+#include <pthread.h>
 
+#include <fstream>
 #include <random>
 
 #include "memory/address_space.hpp"
@@ -11,25 +14,17 @@ namespace forkverbs::memory {
 namespace {
 
 // Real advice, which can be told to give up half-way as it does at vm.max_map_count.
-class UnreliableAdvice final : public Marker {
+class UnreliableAdvice final : public ForkAdvice {
  public:
   int mark(Range pages) noexcept override {
-    if (!std::exchange(fail_next_mark, false)) return advice_.mark(pages);
-    advice_.mark(advice_.widen({pages.start, pages.start + (pages.size() + 1) / 2}));
+    if (!std::exchange(fail_next_mark, false)) return ForkAdvice::mark(pages);
+    ForkAdvice::mark(widen({pages.start, pages.start + (pages.size() + 1) / 2}));
     return ENOMEM;
   }
-  int unmark(Range pages) noexcept override { return fail_unmarks ? ENOMEM : advice_.unmark(pages); }
-  Range widen(Range pages) noexcept override {
-    ++widenings;
-    return advice_.widen(pages);
-  }
+  int unmark(Range pages) noexcept override { return fail_unmarks ? ENOMEM : ForkAdvice::unmark(pages); }
 
   bool fail_next_mark = false;
   bool fail_unmarks = false;
-  int widenings = 0;
-
- private:
-  ForkAdvice advice_;
 };
 
 // Does the same to a tracker and to a count for each page.
@@ -45,6 +40,8 @@ class Trial {
       if (!held_.empty()) release(below(held_.size()));
     } else if (choice < 17) {
       fail_to_acquire();
+    } else if (choice < 18) {
+      change_own_advice();
     } else if (choice < 19) {
       map_again();
     } else {
@@ -107,7 +104,7 @@ class Trial {
     held.guard.reset();
     EXPECT_EQ(mallinfo2().uordblks, heap_before);
     for (size_t page = held.first; page < held.first + held.count; ++page) {
-      if (--holders_[page] == 0) advised_[page] = '.';
+      if (--holders_[page] == 0 && !programs_[page]) advised_[page] = '.';
     }
     held_.erase(held_.begin() + static_cast<ptrdiff_t>(index));
   }
@@ -122,8 +119,22 @@ class Trial {
     }
   }
 
+  void change_own_advice() {
+    const Held place = pick();
+    const bool on = below(3) != 0;
+    for (size_t page = place.first; page < place.first + place.count; ++page) {
+      if (holders_[page] != 0) continue;
+      ASSERT_EQ(madvise(pages_.range(page, 1).data(), page_size_, on ? MADV_DONTFORK : MADV_DOFORK), 0);
+      programs_[page] = on;
+      advised_[page] = on ? '#' : '.';
+    }
+  }
+
   void map_again() {
     const Held place = pick();
+    for (size_t page = place.first; page < place.first + place.count; ++page) {
+      if (programs_[page]) return;
+    }
     pages_.map_again(place.first, place.count);
     advised_.replace(place.first, place.count, place.count, '.');
   }
@@ -147,6 +158,7 @@ class Trial {
   IntervalTracker tracker_{advice_};
   std::vector<Held> held_;
   std::array<int, count> holders_{};
+  std::array<bool, count> programs_{};
   std::string advised_ = std::string(count, '.');
 };
 
@@ -197,9 +209,27 @@ TEST_P(Tracker, TakesARangeThatStraddlesTwoKindsOfMapping) {
   EXPECT_EQ(pages.with_flag("dc"), "....");
 }
 
-TEST_P(Tracker, LooksUpPageSizesOnlyForPartOfAHugePage) {
-  EXPECT_TRUE(tracker.acquire({pages.range().start + 1, pages.range().start + page_size + 1}));
-  EXPECT_EQ(advice.widenings, page_size == base_page_size() ? 0 : 1);
+TEST_P(Tracker, TakesAnotherKindOfPageInThePlaceOfAHeldOne) {
+  const Range place = pages.range(1, 1);
+  ASSERT_NE(mmap(place.data(), page_size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+            MAP_FAILED);
+  auto stale = tracker.acquire({place.start, place.start + 1});
+  pages.map_again(1, 1);
+  auto fresh = tracker.acquire({place.start, place.start + 1});
+  ASSERT_TRUE(fresh);
+  stale->reset();
+  EXPECT_EQ(pages.with_flag("dc"), ".#..");
+  fresh->reset();
+  EXPECT_EQ(pages.with_flag("dc"), "....");
+}
+
+TEST_P(Tracker, NoticesThatTheProgramsAdviceWentWithItsMapping) {
+  madvise(pages.range().data(), pages.range().size(), MADV_DONTFORK);
+  auto stale = tracker.acquire(pages.range(0, 3));
+  pages.map_again(1, 1);
+  tracker.acquire(pages.range())->reset();
+  stale->reset();
+  EXPECT_EQ(pages.with_flag("dc"), "#.##");
 }
 
 TEST_P(Tracker, RefusesARangeWithAHoleAndKeepsOtherHolds) {
@@ -225,10 +255,73 @@ TEST_P(Tracker, RemembersAdviceThatWouldNotComeOff) {
   EXPECT_FALSE(tracker.holds_any(pages.range(2, 1)));
 }
 
-TEST_P(Tracker, CanLeaveTheMarkToAnotherCounter) {
-  tracker.acquire(pages.range(1, 2))->leave_marked();
-  EXPECT_TRUE(tracker.empty());
-  EXPECT_EQ(pages.with_flag("dc"), ".##.");
+size_t reads_so_far() {
+  std::ifstream io{"/proc/self/io"};
+  std::string word;
+  while (io >> word && word != "syscr:") continue;
+  size_t count = 0;
+  io >> count;
+  return count;
+}
+
+TEST(Advice, IsFoundOnBasePagesWithoutReadingProcfs) {
+  const Pages pages{12};
+  prepare_to_split(pages.range());
+  madvise(pages.range(8, 2).data(), 2 * base_page_size(), MADV_DONTFORK);
+  const size_t first_count = reads_so_far();
+  if (first_count == 0) GTEST_SKIP() << "this kernel does not count reads";
+  const size_t second_count = reads_so_far();
+  {
+    ForkAdvice advice;
+    IntervalTracker tracker{advice};
+    std::vector<ForkGuard> guards;
+    for (const size_t page : {1, 3, 2, 0}) guards.push_back(tracker.acquire(pages.range(page, 1)).value());
+    guards.push_back(tracker.acquire(pages.range()).value());
+  }
+  EXPECT_EQ(reads_so_far() - second_count, second_count - first_count);
+  EXPECT_EQ(pages.with_flag("dc"), "........##..");
+}
+
+TEST(Advice, TheProbeNeverGrowsAMapping) {
+  const Pages pages{4};
+  munmap(pages.range(2, 2).data(), 2 * base_page_size());
+  EXPECT_EQ(span_of(pages.range(0, 2)), Span::one_mapping);
+  EXPECT_EQ(in_first_mapping(pages.range()), pages.range(0, 2));
+  EXPECT_FALSE(is_fully_mapped(pages.range(2, 1)));
+}
+
+size_t stack_size() {
+  pthread_attr_t attributes;
+  size_t size = 0;
+  pthread_getattr_np(pthread_self(), &attributes);
+  pthread_attr_getstacksize(&attributes, &size);
+  pthread_attr_destroy(&attributes);
+  return size;
+}
+
+[[gnu::noinline]] void touch_stack(size_t depth) {
+  *static_cast<volatile char*>(alloca(depth)) = 0;
+}
+
+// The buffer starts near the top of a page, so that the calls which advise it stay within that page.
+[[gnu::noinline]] void hold_while_the_stack_grows(size_t depth) {
+  const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+  void* buffer = alloca(depth + here % base_page_size() + 256);
+  const auto guard = withhold(Range::of(buffer, depth).value(), Tracking::off);
+  touch_stack(4 * base_page_size());
+}
+
+TEST(Advice, LeavesTheMainStackInOnePiece) {
+  expect_in_child([] {
+    const size_t before = stack_size();
+    // The first time may go deeper, in the dynamic linker.
+    for (const size_t mebibytes : {2, 3}) hold_while_the_stack_grows(mebibytes << 20);
+    EXPECT_EQ(stack_size(), before);
+    for (MappingReader reader; const auto mapping = reader.next();) {
+      const auto here = reinterpret_cast<uintptr_t>(&before);
+      EXPECT_FALSE(mapping->withheld && mapping->range.overlaps({here - before, here}));
+    }
+  });
 }
 
 TEST(Range, RefusesToWrapAround) {

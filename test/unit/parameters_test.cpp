@@ -41,6 +41,10 @@ TEST(Parameters, GoodValuesAreTakenInSilence) {
   EXPECT_EQ(good.values.fork_copy_limit, size_t{3} << 30);
 }
 
+TEST(Parameters, AForkHasNoCopyLimitByDefault) {
+  EXPECT_EQ(read({}).values.fork_copy_limit, SIZE_MAX);
+}
+
 TEST(Parameters, ABadNumberNamesTheSettingTheRangeAndTheDefault) {
   for (const std::string value : {"32", "-1", "ten", "1.5", "1 ", "K", "1K", "0x", "99999999999999999999"}) {
     const ReadSettings bad = read({{"min_rnr_timer", value}});

@@ -12,7 +12,7 @@ enum class ForkMode { automatic, madvise, none };
 // What the user set in the environment, read once when the plugin loads.
 struct Settings {
   ForkMode fork_mode = ForkMode::automatic;
-  size_t fork_copy_limit = size_t{1} << 30;
+  size_t fork_copy_limit = SIZE_MAX;
 
   std::array<char, 64> interface {};
   std::array<char, 64> device_name{};

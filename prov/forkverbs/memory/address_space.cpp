@@ -1,9 +1,16 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "memory/address_space.hpp"
 
+#include <alloca.h>
+#include <linux/futex.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
+#include <atomic>
 #include <charconv>
+
+#include "base/kernel.hpp"
 
 namespace forkverbs::memory {
 namespace {
@@ -16,6 +23,21 @@ size_t first_number(std::string_view text, size_t fallback) noexcept {
 
 bool mentions(std::string_view line, std::string_view word) noexcept {
   return line.find(word) != std::string_view::npos;
+}
+
+// A size to which mremap cannot grow a mapping at this address.
+size_t impossible_size(uintptr_t start, uintptr_t stack_top) noexcept {
+  // Linux before 5.16 charges the growth to the host before it looks for room, which under strict overcommit
+  // fails other processes' allocations. It refuses the largest size earlier, but recent kernels refuse that
+  // size before they look at the range.
+  static constinit std::atomic<int> charges_first{-1};
+  if (charges_first < 0) charges_first = kernel_is_at_least("5.16") ? 0 : 1;
+  return charges_first != 0 ? -base_page_size() : stack_top + base_page_size() - start;
+}
+
+// The main stack grows by extending its lowest piece, and the new pages would inherit that piece's advice.
+[[gnu::noinline]] void extend_stack_by(size_t bytes) noexcept {
+  *static_cast<volatile char*>(alloca(bytes)) = 0;
 }
 
 }  // namespace
@@ -32,7 +54,6 @@ std::optional<MappingDetails> MappingReader::next() noexcept {
       details.page_size = std::max(details.page_size, first_number(*line, 0) * kibibyte);
     } else if (line->starts_with("VmFlags:")) {
       details.withheld = mentions(*line, " dc");
-      details.watched = mentions(*line, " uw");
       return details;
     }
   }
@@ -53,6 +74,46 @@ Range round_to_own_pages(Range range) noexcept {
 bool is_fully_mapped(Range pages) noexcept {
   // MS_ASYNC does nothing but check the range.
   return msync(pages.data(), pages.size(), MS_ASYNC) == 0;
+}
+
+// mremap refuses a range that crosses mappings with one error, and a lack of room with another.
+Span span_of(Range pages) noexcept {
+  // The program's name is on the top page of the main stack.
+  const uintptr_t stack_top = getauxval(AT_EXECFN) & -base_page_size();
+  if (pages.empty() || pages.end > stack_top) return Span::unknown;
+  // MPI libraries and UCX hook libc's mremap, and would drop their own registrations of these pages.
+  syscall(SYS_mremap, pages.start, pages.size(), impossible_size(pages.start, stack_top), 0L, 0L);
+  switch (errno) {
+    case EAGAIN:  // The mapping is locked, and the new size is past the limit for that.
+    case ENOMEM: return Span::one_mapping;
+    case EFAULT: return Span::several;
+    case EINVAL: return Span::hugetlb;
+    default: return Span::unknown;
+  }
+}
+
+Range in_first_mapping(Range pages) noexcept {
+  const size_t page = base_page_size();
+  // Near vm.max_map_count, recent kernels give ENOMEM for any range, even the unmapped first page.
+  if (span_of({0, page}) != Span::several) return {};
+  const Span whole = span_of(pages);
+  if (whole != Span::several) return whole == Span::one_mapping ? pages : Range{};
+  Range inside{pages.start, pages.start};
+  for (uintptr_t too_far = pages.end; too_far - inside.end > page;) {
+    const uintptr_t middle = (inside.end + (too_far - inside.end) / 2) & -page;
+    (span_of({pages.start, middle}) == Span::one_mapping ? inside.end : too_far) = middle;
+  }
+  return inside;
+}
+
+void prepare_to_split(Range bytes) noexcept {
+  const size_t page = base_page_size();
+  const Range pages = bytes.rounded_out(page);
+  if (pages.contains(reinterpret_cast<uintptr_t>(__builtin_frame_address(0)))) extend_stack_by(page);
+  // Pieces of a mapping that was never written get an anon_vma each when they are pinned, and then never
+  // merge. To look up a shared futex, the kernel faults its page for writing but stores nothing, so this
+  // gives the mappings at both ends their anon_vma first. It wakes no waiter, and a bad address is harmless.
+  syscall(SYS_futex, pages.start, FUTEX_CMP_REQUEUE, 0L, 0L, pages.end - page, 0L);
 }
 
 size_t max_map_count() noexcept {

@@ -14,8 +14,6 @@ struct MappingDetails {
   size_t page_size = 0;
   // Has MADV_DONTFORK.
   bool withheld = false;
-  // Is registered with some userfaultfd, in the mode that ours uses.
-  bool watched = false;
 };
 
 // Reads /proc/self/smaps, in order of address.
@@ -33,6 +31,18 @@ Range round_to_own_pages(Range range) noexcept;
 
 // Reads no procfs.
 bool is_fully_mapped(Range pages) noexcept;
+
+// Whether a range of base pages lies in one mapping. An unmapped page, and a device's, count as several.
+enum class Span { one_mapping, several, hugetlb, unknown };
+
+// Costs one system call, which changes nothing.
+Span span_of(Range pages) noexcept;
+
+// The leading part of the range that lies in one mapping. Empty if only procfs could tell.
+Range in_first_mapping(Range pages) noexcept;
+
+// Call before advising the range, so that its mappings are whole again when the advice has come off.
+void prepare_to_split(Range bytes) noexcept;
 
 size_t max_map_count() noexcept;
 size_t count_mappings() noexcept;

@@ -149,7 +149,8 @@ Result<Lease> Cache::add(Range bytes, int access, Keep keep) noexcept {
 void Cache::finish_adding(CacheEntry& entry) noexcept {
   Guard guard{lock_};
   shared_.read_log();
-  if (!entry.registration) index_.retire(entry);
+  // An idle entry would keep another library's advice on after that library is done with the pages.
+  if (!entry.registration || entry.registration.keeps_advice()) index_.retire(entry);
   if (entry.indexed) entry.pieces = shared_.watched.divide(entry.pages);
   if (!entry.pieces.empty()) {
     index_.retire_inside(entry);

@@ -131,6 +131,8 @@ bool ChildView::survey_mapping(const IntervalTracker& tracker, const MappingDeta
     unlisted.start = pages.end;
   };
   tracker.for_each_held(mapping.range, [&](const IntervalTracker::Segment& held) {
+    // The program asked that children lack these pages.
+    if (held.owner == Owner::program) return;
     const Range whole = held.pages.rounded_out(page);
     const bool ragged_start = held.ragged_start || whole.start != held.pages.start;
     const bool ragged_end = held.ragged_end || whole.end != held.pages.end;

@@ -1,22 +1,56 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <map>
+
 #include "memory/interval_tracker.hpp"
 
 namespace forkverbs::memory {
 
-// Marks pages with MADV_DONTFORK, so that a fork cannot move them from under the NIC.
-class ForkAdvice final : public Marker {
+// The state of libibverbs' own fork tracking, which counts the registrations on each page.
+enum class Tracking {
+  off,
+  on,
+  inherited,  // Some of its counts are the parent's, and never come down to zero.
+  needless,   // The kernel copies pinned pages, so our registrations do not keep their advice.
+};
+
+// Marks pages with MADV_DONTFORK, so that a fork cannot move them from under the NIC. The kernel does not
+// count that advice, so this finds out who else relies on it. Call it in a TrackerSection: it lifts advice
+// for an instant to see what changes, and no fork may come then.
+class ForkAdvice : public Marker {
  public:
+  virtual ~ForkAdvice() = default;
+
+  // Unless it is off, each claimed page has one count of ours in libibverbs. It may change only while
+  // nothing is claimed.
+  void set_tracking(Tracking tracking) noexcept { tracking_ = tracking; }
+
   // EFAULT if part of the range is not mapped.
   int mark(Range pages) noexcept override;
   int unmark(Range pages) noexcept override;
   Range widen(Range pages) noexcept override;
+  Result<Claim> claim(Range wanted, Range gap) noexcept override;
+  Result<Claim> recheck(Range held) noexcept override;
+  void let_go(const Claim& claim) noexcept override;
+  void tidy() noexcept override { retry_leftovers(all_addresses); }
+
+ private:
+  void note_leftovers(const Claim& claim) noexcept;
+  void retry_leftovers(Range within) noexcept;
+
+  Tracking tracking_ = Tracking::off;
+  // Huge pages, by their ends, that another library still had registered when we let go. If that is only
+  // part of the page, libibverbs will fail to take the advice off.
+  std::map<uintptr_t, Range> leftovers_;
 };
 
 // The pages that this process withholds from a fork. A child's starts empty.
 IntervalTracker& fork_tracker() noexcept;
 
 using ForkGuard = IntervalTracker::Hold;
+
+// Takes a hold in fork_tracker().
+Result<ForkGuard> withhold(Range bytes, Tracking tracking) noexcept;
 
 }  // namespace forkverbs::memory

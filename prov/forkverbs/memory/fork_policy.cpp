@@ -33,7 +33,7 @@ void prepare_fork() noexcept {
   // The kernel copies every pinned page, and fails the fork unless it has a free huge page for each huge one.
   constexpr size_t idle_budget = size_t{4} << 20;
   Cache::evict_idle(idle_budget);
-  if (!withholds_pages()) return;
+  if (!advising && foreign_tracking != Answer::yes) return;
   fork_tracker().retry_stuck();
   child_view.prepare(fork_tracker(), relied_on, settings.fork_copy_limit);
   statistics.fork_copied_bytes = child_view.copied_bytes();
@@ -47,11 +47,10 @@ void finish_in_child() noexcept {
   child_view.finish_in_child();
 }
 
-// The mark has no count, so taking it off could expose another library's buffer on the same page.
-// But libibverbs knows nothing of huge pages, and in a child its counts never come down to zero.
-bool libibverbs_should_unmark(const ForkGuard& guard) noexcept {
-  return relied_on == KernelCopies::nothing && foreign_tracking == Answer::yes && !guard.was_widened() &&
-         process::is_current(foreign_tracking_found_in);
+Tracking libibverbs_tracking() noexcept {
+  if (!foreign_tracking_active()) return Tracking::off;
+  if (!withholds_pages()) return Tracking::needless;
+  return process::is_current(foreign_tracking_found_in) ? Tracking::on : Tracking::inherited;
 }
 
 }  // namespace
@@ -109,9 +108,7 @@ Result<ForkGuard> guard_from_fork(Range bytes) noexcept {
   if (bytes.size() > harmless_length && !is_fully_mapped(bytes.rounded_out(base_page_size()))) {
     return fail(FI_EFAULT);
   }
-  auto guard = fork_tracker().acquire(bytes);
-  if (guard && libibverbs_should_unmark(*guard)) guard->leave_marked();
-  return guard;
+  return withhold(bytes, libibverbs_tracking());
 }
 
 void protect_driver_memory(const char* device_name) noexcept {

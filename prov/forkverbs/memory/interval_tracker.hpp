@@ -10,9 +10,24 @@
 
 namespace forkverbs::memory {
 
-// Sets and clears a mark that the kernel keeps on pages, but does not count. Both calls are idempotent,
-// and may fail half-way. They return zero or an error number: EINVAL if the range may be cutting a huge
-// page, and ENOMEM if the process has run out of mappings.
+// Who decides when the mark comes off a page that the tracker no longer holds.
+enum class Owner : uint8_t {
+  nobody,      // The page is not held.
+  us,          // The tracker takes it off.
+  libibverbs,  // It counts other libraries' registrations as well as ours.
+  program,     // The mark was there before we came, and stays.
+};
+
+// Whole pages of one size that have one owner.
+struct Claim {
+  Range pages;
+  size_t page_size;
+  Owner owner;
+};
+
+// Sets and clears a mark that the kernel keeps on pages, but does not count. `mark` and `unmark` are
+// idempotent, and may fail half-way. They return zero or an error number: EINVAL if the range may be cutting
+// a huge page, and ENOMEM if the process has run out of mappings.
 class Marker {
  public:
   virtual int mark(Range pages) noexcept = 0;
@@ -20,6 +35,19 @@ class Marker {
 
   // After EINVAL: the range with the whole of any huge page that it cuts.
   virtual Range widen(Range pages) noexcept = 0;
+
+  // Finds the owner of the first pages of `wanted`, and may mark them. `gap` is all that lies between the
+  // held pages on either side, and bounds the claim.
+  virtual Result<Claim> claim(Range wanted, Range gap) noexcept = 0;
+
+  // As `claim`, for held pages that were the program's. They are ours if they have lost their mark.
+  virtual Result<Claim> recheck(Range held) noexcept = 0;
+
+  // Ends all or part of a claim. If its owner is `us`, the mark is off already.
+  virtual void let_go(const Claim& claim) noexcept = 0;
+
+  // Finishes what `let_go` had to leave for later.
+  virtual void tidy() noexcept = 0;
 
  protected:
   ~Marker() = default;
@@ -29,8 +57,9 @@ using TrackerSection = process::Section<process::Rank::tracker>;
 
 // Counts overlapping ranges, and keeps a page marked for as long as it has a holder.
 //
-// The red-black tree has a node wherever a held range starts or ends, with the number of holders from
-// there to the next node. A node stays while any range ends on it, so a release never has to split.
+// The red-black tree has a node wherever a held range starts or ends and wherever the owner changes, with the
+// number of holders from there to the next node. A node stays while any range ends on it, so a release never
+// has to split.
 class IntervalTracker {
   using Hook = boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>>;
 
@@ -41,12 +70,14 @@ class IntervalTracker {
     // Ranges that fill only part of the page after, or before, this address.
     uint32_t ragged_starts = 0;
     uint32_t ragged_ends = 0;
+    Owner owner = Owner::nobody;
+    size_t page_size = 0;
     // The other end of a range that the tracker holds itself, because its mark would not come off.
     Boundary* stuck_until = nullptr;
   };
 
  public:
-  // Keeps a range marked. Releasing one cannot fail and does not allocate; in a child it does nothing.
+  // Keeps a range marked. Releasing one cannot fail; in a child it does nothing.
   class Hold {
    public:
     Hold() = default;
@@ -57,11 +88,8 @@ class IntervalTracker {
     void reset() noexcept;
     explicit operator bool() const noexcept { return state_.tracker != nullptr; }
 
-    // It had to take in more than the base pages that were asked for.
-    bool was_widened() const noexcept { return state_.widened; }
-
-    // For when someone else also counts these pages, and takes the mark off.
-    void leave_marked() noexcept { state_.unmarks = false; }
+    // Someone else relies on the mark of some of the pages.
+    bool is_shared() const noexcept { return state_.shared; }
 
    private:
     friend class IntervalTracker;
@@ -71,8 +99,7 @@ class IntervalTracker {
       Boundary* last = nullptr;
       bool ragged_start = false;
       bool ragged_end = false;
-      bool widened = false;
-      bool unmarks = true;
+      bool shared = false;
     };
     State state_;
     process::Origin origin_;
@@ -83,6 +110,7 @@ class IntervalTracker {
     Range pages;
     bool ragged_start;
     bool ragged_end;
+    Owner owner;
   };
 
   explicit IntervalTracker(Marker& marker) noexcept : marker_{marker} {}
@@ -91,11 +119,8 @@ class IntervalTracker {
   // A failure leaves everything as it was.
   Result<Hold> acquire(Range bytes) noexcept;
 
-  // Takes off the marks that an earlier release could not, for want of mappings.
+  // Takes off the marks that an earlier release could not.
   void retry_stuck() noexcept;
-
-  // Takes the mark off whatever has no holder in the range.
-  void unmark_unheld(Range pages) noexcept;
 
   // The rest is for callers that are in a TrackerSection.
 
@@ -111,17 +136,9 @@ class IntervalTracker {
     for (; node != boundaries_.end() && node->address < within.end; ++node) {
       if (node->holders == 0) continue;
       const Boundary& next = *std::next(node);
-      visit(Segment{{node->address, next.address}, node->ragged_starts != 0, next.ragged_ends != 0});
+      visit(Segment{
+          {node->address, next.address}, node->ragged_starts != 0, next.ragged_ends != 0, node->owner});
     }
-  }
-
-  template <class Visit>
-  void for_each_unheld(Range within, Visit visit) const noexcept {
-    for_each_held(within, [&](const Segment& held) {
-      if (within.start < held.pages.start) visit(Range{within.start, held.pages.start});
-      within.start = held.pages.end;
-    });
-    if (!within.empty()) visit(within);
   }
 
  private:
@@ -133,16 +150,24 @@ class IntervalTracker {
                                      boost::intrusive::constant_time_size<false>>;
 
   Boundary& next(Boundary& boundary) noexcept { return *std::next(boundaries_.iterator_to(boundary)); }
-  Boundary& pin(uintptr_t address, Boundary* spare) noexcept;
-  void unpin(Boundary& boundary) noexcept;
+  bool reserve_nodes() noexcept;
+  Boundary& split_at(uintptr_t address) noexcept;
+  Boundary& pin(uintptr_t address) noexcept;
+  void unpin(Boundary& first, Boundary& last) noexcept;
+  int claim(Range& pages) noexcept;
+  int claim_and_mark(Range& pages) noexcept;
   void add_holder(Boundary& first, Boundary& last) noexcept;
-  void remove_holder(Boundary& first, Boundary& last, bool unmarks) noexcept;
+  void remove_holder(Boundary& first, Boundary& last) noexcept;
   void release(const Hold::State& hold) noexcept;
-  void unmark_or_keep(Boundary& first, Boundary& last) noexcept;
+  void release_stuck() noexcept;
+  void let_go_or_keep(Boundary& first, Boundary& last) noexcept;
   int unmark(Range unheld) noexcept;
 
   Marker& marker_;
   Slab<Boundary> nodes_;
+  // Enough for both ends of a claim and of a hold, so that nothing can fail between marking and counting.
+  std::array<Boundary*, 4> spares_{};
+  size_t spare_count_ = 0;
   Tree boundaries_;
   size_t hold_count_ = 0;
   bool has_stuck_ = false;

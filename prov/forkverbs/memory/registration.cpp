@@ -64,8 +64,8 @@ Result<Registration> Registration::create(ProtectionDomain& domain, void* start,
   Registration registration;
   FV_TRY_ASSIGN(registration.guard_, guard_from_fork(bytes));
   FV_TRY(registration.pin(domain, bytes, access));
-  // On a kernel that copies, this takes libibverbs' needless advice off again.
-  if (!withholds_pages()) registration.guard_.reset();
+  // On a kernel that copies, this takes libibverbs' needless advice off again, unless others gave some.
+  if (!withholds_pages() && !registration.guard_.is_shared()) registration.guard_.reset();
   return registration;
 }
 

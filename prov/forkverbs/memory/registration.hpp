@@ -24,6 +24,9 @@ class Registration {
   explicit operator bool() const noexcept { return mr_ != nullptr; }
   void reset() noexcept;
 
+  // Its pages have MADV_DONTFORK for as long as it lasts.
+  bool keeps_advice() const noexcept { return static_cast<bool>(guard_); }
+
  private:
   Status pin(ProtectionDomain& domain, Range bytes, int access) noexcept;
 
