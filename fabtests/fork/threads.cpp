@@ -108,7 +108,7 @@ void while_sending(const Context& context) {
   fork_during(context, parent, [&] { busy.converse(); });
 }
 
-// The provider takes no lock here, so the child may find the domain's queues half updated.
+// The provider takes no lock here, and a fork must wait for the call all the same.
 void while_polling_unlocked(const Context& context) {
   Context unlocked = context;
   unlocked.options.threading = FI_THREAD_DOMAIN;

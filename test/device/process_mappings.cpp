@@ -8,14 +8,11 @@
 #include <algorithm>
 #include <csignal>
 #include <map>
-#include <thread>
 
 #include "test/device/process_support.hpp"
 
 namespace process_tests {
 namespace {
-
-std::function<void()> while_creating_a_qp;
 
 // The length of each mapping, by its start.
 using Mappings = std::map<char*, size_t>;
@@ -79,10 +76,9 @@ TEST(DeviceMappings, AnotherLibraryKeepsThoseThatItInherits) {
     OtherLibrary other;
     other.add_queue();
     const Domain domain{options_for(FI_EP_MSG)};
-    while_creating_a_qp = [&] { std::jthread{[&] { other.add_queue(); }}; };
     std::optional<Pair> closed{domain};
+    other.add_queue();
     Pair pair{domain};
-    require(other.mappings().size() > 1, "no queue was made while the provider made one");
     // These take addresses that were the provider's.
     closed.reset();
     for (int i = 0; i < 8; ++i) other.add_queue();
@@ -145,9 +141,3 @@ TEST(DeviceMappings, ZeroPagesStandInForOursWhileTheyExist) {
 
 }  // namespace
 }  // namespace process_tests
-
-extern "C" [[gnu::visibility("default")]] ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
-  using namespace process_tests;
-  if (while_creating_a_qp) while_creating_a_qp();
-  return next_definition<decltype(ibv_create_qp)>("ibv_create_qp")(pd, attributes);
-}

@@ -22,8 +22,9 @@ std::string_view take_column(std::string_view& text) noexcept {
   return column;
 }
 
-bool parse_address(std::string_view field, uintptr_t& address) noexcept {
-  const auto [end, error] = std::from_chars(field.begin(), field.end(), address, 16);
+template <class Number>
+bool parse_hex(std::string_view field, Number& number) noexcept {
+  const auto [end, error] = std::from_chars(field.begin(), field.end(), number, 16);
   return error == std::errc{} && end == field.end();
 }
 
@@ -56,15 +57,16 @@ std::optional<std::string_view> ProcLines::next() noexcept {
 
 std::optional<Mapping> parse_mapping(std::string_view line) noexcept {
   Mapping mapping;
-  if (!parse_address(take_field(line, '-'), mapping.start)) return std::nullopt;
-  if (!parse_address(take_column(line), mapping.end)) return std::nullopt;
+  if (!parse_hex(take_field(line, '-'), mapping.start)) return std::nullopt;
+  if (!parse_hex(take_column(line), mapping.end)) return std::nullopt;
   const std::string_view rights = take_column(line);
   if (rights.size() != 4) return std::nullopt;
   mapping.protection = (rights[0] == 'r' ? PROT_READ : 0) | (rights[1] == 'w' ? PROT_WRITE : 0) |
                        (rights[2] == 'x' ? PROT_EXEC : 0);
   mapping.shared = rights[3] == 's';
-  constexpr int fields_before_path = 3;  // offset, device, inode
-  for (int i = 0; i < fields_before_path; ++i) take_column(line);
+  if (!parse_hex(take_column(line), mapping.offset)) return std::nullopt;
+  take_column(line);  // device
+  take_column(line);  // inode
   mapping.path = line;
   return mapping;
 }

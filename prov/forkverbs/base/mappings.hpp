@@ -14,6 +14,7 @@ struct Mapping {
   uintptr_t end = 0;
   int protection = 0;
   bool shared = false;
+  uint64_t offset = 0;
   // Valid until the next line is read.
   std::string_view path;
 };

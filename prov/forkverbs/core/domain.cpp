@@ -34,10 +34,8 @@ Member::~Member() {
 }
 
 Domain::Escalated::Escalated(Domain& domain) noexcept {
-  const bool was_locked = domain.lock_.held_by_this_thread();
-  if (was_locked) domain.lock_.unlock();
+  const process::ObjectLock::Released released{domain.lock_};
   section_.emplace();
-  if (was_locked) domain.lock_.lock();
 }
 
 Result<fid_domain*> Domain::open(Fabric& fabric, const fi_info& info, void* context) {
@@ -88,12 +86,11 @@ void Domain::abandon_inherited() noexcept {
   if (live_epoch_ == now) return;
   live_epoch_ = now;
 
-  const bool was_busy = busy_.exchange(false);
-  const bool torn = lock_.take_torn() || was_busy;
+  const bool torn = lock_.take_torn();
   if (torn) {
     FV_WARN(FI_LOG_DOMAIN,
             "the fork interrupted a call on this domain, so the child has none of its posted receives or "
-            "completions: use FI_THREAD_SAFE if one thread forks while another communicates");
+            "completions: use fork() rather than _Fork or clone, and not from a signal handler");
   }
   // Queues come first, so that they are sound when endpoints report their cancelled work.
   for (auto& stage : members_) {
@@ -114,7 +111,6 @@ void Domain::progress_siblings(const Member& closing) noexcept {
 }
 
 void Domain::pin_soon(PinRequest& request) noexcept {
-  if (!thread_safe_) return request.finish(request, request.pins.pin_missing(cache(), request.buffers));
   request.ticket = 0;
   live_->pin_requests.push_back(request);
   has_pin_requests_ = true;
@@ -122,7 +118,7 @@ void Domain::pin_soon(PinRequest& request) noexcept {
 
 void Domain::serve_pin_requests() noexcept {
   // An outer guard will do it.
-  if (lock_.is_reentered() || !is_current()) return;
+  if (lock_.is_nested() || !is_current()) return;
   auto& requests = live_->pin_requests;
   for (;;) {
     has_pin_requests_ = false;

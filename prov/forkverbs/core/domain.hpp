@@ -71,22 +71,20 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
     Domain& domain_;
   };
 
-  // Guards a call under FI_THREAD_DOMAIN. It only tells a child that the fork came in mid-call.
+  // Guards a call under FI_THREAD_DOMAIN. It keeps out nothing but a fork.
   class Unlocked {
    public:
-    explicit Unlocked(Domain& domain) noexcept : busy_{domain.busy_} {
-      busy_.store(true, std::memory_order_relaxed);
-      std::atomic_signal_fence(std::memory_order_seq_cst);
-    }
+    explicit Unlocked(Domain& domain) noexcept : domain_{domain} { domain.lock_.enter(); }
     Unlocked(const Unlocked&) = delete;
     Unlocked& operator=(const Unlocked&) = delete;
     ~Unlocked() {
-      std::atomic_signal_fence(std::memory_order_seq_cst);
-      busy_.store(false, std::memory_order_relaxed);
+      if (domain_.has_pin_requests_) [[unlikely]]
+        domain_.serve_pin_requests();
+      domain_.lock_.leave();
     }
 
    private:
-    std::atomic<bool>& busy_;
+    Domain& domain_;
   };
 
   // Adds the control lock inside either guard. That lock comes first, so the domain's is let go meanwhile,
@@ -128,14 +126,11 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   // Runs a slow call inside either guard, with the guard let go, so that other threads and forks go on.
   template <class Call>
   auto unguarded(Call call) noexcept {
-    const bool was_locked = lock_.held_by_this_thread();
-    if (was_locked) lock_.unlock();
-    auto result = call();
-    if (was_locked) lock_.lock();
-    return result;
+    const process::ObjectLock::Released released{lock_};
+    return call();
   }
 
-  // Pins the request's missing buffers and finishes it, now if that holds up no other thread.
+  // Pins the request's missing buffers and finishes it, as the current call ends and with the guard let go.
   void pin_soon(PinRequest& request) noexcept;
 
  private:
@@ -155,10 +150,9 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
 
   // The epoch in which everything was built. It is never zero, which is what a new child reads.
   std::atomic<process::Epoch> epoch_;
-  std::atomic<bool> busy_{false};
   bool thread_safe_;
   bool has_pin_requests_ = false;
-  process::ObjectLock lock_{process::Rank::domain};
+  process::ObjectLock lock_{process::Rank::domain, !thread_safe_};
   // The epoch that whatever live state there is belongs to.
   process::Epoch live_epoch_;
 

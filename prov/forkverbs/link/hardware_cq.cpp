@@ -33,9 +33,12 @@ void HardwareCq::grow(size_t entries) noexcept {
   if (entries <= capacity()) return;
   if (const size_t size = std::min(std::bit_ceil(entries + 1) - 1, limit_); size > capacity()) {
     const process::RdmaCoreSection section;
+    process::note_foreign_mappings();
     // A shortage of memory may pass.
     if (const int error = ibv_resize_cq(get(), static_cast<int>(size)); error != 0 && error != ENOMEM)
       limit_ = capacity();
+    process::forget_unmapped(get());
+    process::claim_new_mappings(get());
   }
   if (entries <= capacity() || std::exchange(has_warned_, true)) return;
   FV_WARN(

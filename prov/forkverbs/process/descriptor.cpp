@@ -3,13 +3,11 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
 
-#include "base/mappings.hpp"
 #include "process/locks.hpp"
 
 namespace forkverbs::process {
@@ -22,19 +20,6 @@ constinit Descriptor* descriptors = nullptr;
 // All eventfds and epoll sets share one inode, so that alone cannot tell ours from one that a daemon
 // opened at the same number. F_SETSIG leaves a mark on the open file, and is inert without O_ASYNC.
 constexpr int our_mark = SIGSTKFLT;
-
-// A driver's mapped queues hold the device file open, and with it all that a dead parent had pinned.
-// Zero pages take their place, so that the addresses stay taken and a stray access is harmless.
-void replace_device_mappings() noexcept {
-  ProcLines maps{"/proc/self/maps"};
-  while (const auto line = maps.next()) {
-    const auto mapping = parse_mapping(*line);
-    if (!mapping || !mapping->path.starts_with("/dev/infiniband/uverbs")) continue;
-    static_cast<void>(mmap(reinterpret_cast<void*>(mapping->start), mapping->end - mapping->start,
-                           mapping->protection, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
-                           0));
-  }
-}
 
 // Moves the file at `from` to the number `to`.
 bool move_file(int from, int to) noexcept {
@@ -76,11 +61,8 @@ Status Descriptor::make_nonblocking() const noexcept {
 }
 
 void Descriptor::let_go_of_inherited() noexcept {
-  const int saved_errno = errno;
-  bool had_device = false;
   for (Descriptor *each = descriptors, *next = nullptr; each != nullptr; each = next) {
     next = each->next_;
-    had_device |= each->kind_ == Kind::device;
     const int fd = each->fd_;
     const bool ours = each->is_still_ours();
     each->forget();
@@ -93,8 +75,6 @@ void Descriptor::let_go_of_inherited() noexcept {
       close(fd);
     }
   }
-  if (had_device) replace_device_mappings();
-  errno = saved_errno;
 }
 
 void Descriptor::remember(int fd) noexcept {

@@ -15,7 +15,6 @@ class Descriptor {
     owned,      // we close it
     published,  // we close it, and the application knows its number, which a child therefore keeps
     borrowed,   // rdma-core closes it; reset this first
-    device,     // as borrowed, and its mappings keep it open too
   };
 
   explicit Descriptor(Kind kind = Kind::owned) noexcept : kind_{kind} {}

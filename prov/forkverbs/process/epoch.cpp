@@ -12,6 +12,7 @@
 #include "base/log.hpp"
 #include "base/statistics.hpp"
 #include "process/descriptor.hpp"
+#include "process/device_mappings.hpp"
 #include "process/locks.hpp"
 
 namespace forkverbs::process {
@@ -45,7 +46,10 @@ Epoch leave_parent(std::atomic<Epoch>& word) noexcept {
   preparer = 0;
   if (prepared && fork_hooks.child != nullptr) fork_hooks.child();
   reset_all_locks(prepared);
+  const int saved_errno = errno;
   Descriptor::let_go_of_inherited();
+  replace_inherited_mappings();
+  errno = saved_errno;
   statistics.pinned_bytes = 0;
   const Epoch epoch = publish_next_epoch(word);
   if (prepared) pthread_sigmask(SIG_SETMASK, &preparers_signals, nullptr);

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "process/locks.hpp"
 
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 namespace forkverbs::process {
 namespace {
 
@@ -26,6 +30,14 @@ Mutex& take_pinning_lock() noexcept {
   return lock;
 }
 
+// Afterwards this thread sees the stores that others made before, and they see this thread's.
+void barrier_on_every_thread() noexcept {
+  const int saved_errno = errno;
+  syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);
+  syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0);
+  errno = saved_errno;
+}
+
 }  // namespace
 
 PinningSection::PinningSection() noexcept : guard_{take_pinning_lock(), std::adopt_lock} {}
@@ -34,7 +46,17 @@ Mutex& global_lock(Rank rank) noexcept {
   return global_locks[static_cast<size_t>(rank)];
 }
 
-ObjectLock::ObjectLock(Rank rank) noexcept : link_to_this_{&object_locks[static_cast<size_t>(rank)]} {
+ObjectLock::Released::Released(ObjectLock& lock) noexcept : lock_{lock} {
+  if (was_entered_) lock_.leave();
+  if (was_locked_) lock_.unlock();
+}
+
+ObjectLock::Released::~Released() {
+  if (was_locked_) lock_.lock();
+  if (was_entered_) lock_.enter();
+}
+
+ObjectLock::ObjectLock(Rank rank, bool may_be_entered) noexcept : may_be_entered_{may_be_entered}, link_to_this_{&object_locks[static_cast<size_t>(rank)]} {
   const ControlSection control;
   const std::lock_guard list{list_lock()};
   next_ = *link_to_this_;
@@ -60,21 +82,51 @@ void ObjectLock::for_each(Visit visit) noexcept {
   }
 }
 
+template <class Visit>
+void ObjectLock::for_each_enterable(Visit visit) noexcept {
+  for (ObjectLock* first : object_locks) {
+    for (ObjectLock* lock = first; lock != nullptr; lock = lock->next_) {
+      if (lock->may_be_entered_) visit(*lock);
+    }
+  }
+}
+
+void ObjectLock::enter_after_fork() noexcept {
+  // The fork waits for the lock too, so its holder must go on.
+  if (held_by_this_thread()) return;
+  leave();
+  const std::lock_guard fork_is_over{global_lock(Rank::control)};
+  caller_.store(this_thread(), std::memory_order_relaxed);
+}
+
 bool holds_any_lock() noexcept {
   if (list_lock().held_by_this_thread()) return true;
   const std::lock_guard list{list_lock()};
   bool held = false;
   ObjectLock::for_each([&](Mutex& lock) { held |= &lock != &list_lock() && lock.held_by_this_thread(); });
+  ObjectLock::for_each_enterable([&](ObjectLock& lock) { held |= lock.is_entered_by_this_thread(); });
   return held;
 }
 
 void acquire_all_locks() noexcept {
+  const NoCancellation no_cancellation;
+  // A call in progress may need any lock after the control lock, so it must end before those are taken.
+  const std::lock_guard resolver{global_lock(Rank::resolver)};
+  const std::lock_guard control{global_lock(Rank::control)};
+  bool has_enterable = false;
+  ObjectLock::for_each_enterable([&](ObjectLock& lock) { lock.is_forking_ = has_enterable = true; });
+  if (has_enterable) barrier_on_every_thread();
+  ObjectLock::for_each_enterable([](ObjectLock& lock) {
+    constexpr useconds_t pause = 20;
+    while (lock.caller_.load(std::memory_order_acquire) != 0) usleep(pause);
+  });
   ObjectLock::for_each([](Mutex& lock) { lock.lock(); });
 }
 
 void release_all_locks() noexcept {
   // The control lock comes early in the walk, and must outlast it.
   const std::lock_guard control{global_lock(Rank::control)};
+  ObjectLock::for_each_enterable([](ObjectLock& lock) { lock.is_forking_ = false; });
   ObjectLock::for_each([](Mutex& lock) {
     // Another library's fork handler may have opened an object since.
     if (lock.held_by_this_thread()) lock.unlock();
@@ -83,6 +135,10 @@ void release_all_locks() noexcept {
 
 void reset_all_locks(bool taken_for_fork) noexcept {
   ObjectLock::for_each([=](Mutex& lock) { lock.reset(taken_for_fork); });
+  ObjectLock::for_each_enterable([=](ObjectLock& lock) {
+    lock.is_forking_ = false;
+    if (lock.caller_.exchange(0) != 0 && !taken_for_fork) lock.mark_torn();
+  });
 }
 
 }  // namespace forkverbs::process

@@ -62,14 +62,58 @@ class PinningSection {
 // An object's own lock. Making or destroying one takes the control lock.
 class ObjectLock : public Mutex {
  public:
-  explicit ObjectLock(Rank rank) noexcept;
+  // Lets go, for a scope, of whichever of lock() and enter() this thread is inside.
+  class Released {
+   public:
+    explicit Released(ObjectLock& lock) noexcept;
+    Released(const Released&) = delete;
+    Released& operator=(const Released&) = delete;
+    ~Released();
+
+   private:
+    ObjectLock& lock_;
+    bool was_locked_ = lock_.held_by_this_thread();
+    bool was_entered_ = lock_.is_entered_by_this_thread();
+  };
+
+  explicit ObjectLock(Rank rank, bool may_be_entered = false) noexcept;
   ~ObjectLock();
+
+  // A cheaper way to keep out a fork, for an object that the program never uses from two threads at once.
+  // These need no atomic instruction or barrier, because the fork imposes a barrier on every thread.
+  void enter() noexcept {
+    caller_.store(this_thread(), std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (is_forking_.load(std::memory_order_relaxed)) [[unlikely]]
+      enter_after_fork();
+  }
+  void leave() noexcept { caller_.store(0, std::memory_order_release); }
+
+  // For a thread inside lock() or enter(): whether it is inside another as well.
+  bool is_nested() const noexcept {
+    return is_reentered() || (held_by_this_thread() && is_entered_by_this_thread());
+  }
+
+ private:
+  friend bool holds_any_lock() noexcept;
+  friend void acquire_all_locks() noexcept;
+  friend void release_all_locks() noexcept;
+  friend void reset_all_locks(bool taken_for_fork) noexcept;
 
   // Visits all locks, global ones too, in the order of taking.
   template <class Visit>
   static void for_each(Visit visit) noexcept;
+  template <class Visit>
+  static void for_each_enterable(Visit visit) noexcept;
 
- private:
+  bool is_entered_by_this_thread() const noexcept {
+    return caller_.load(std::memory_order_relaxed) == this_thread();
+  }
+  [[gnu::cold]] void enter_after_fork() noexcept;
+
+  std::atomic<ThreadId> caller_{0};
+  std::atomic<bool> is_forking_{false};
+  bool may_be_entered_;
   // Linked by hand, because a list head with a destructor could go before the provider's last call.
   ObjectLock* next_ = nullptr;
   ObjectLock** link_to_this_ = nullptr;

@@ -57,6 +57,9 @@ class Mutex {
   // Whether a fork cut short an update of what this lock guards, since the last time of asking.
   bool take_torn() noexcept { return std::exchange(torn_, false); }
 
+ protected:
+  void mark_torn() noexcept { torn_ = true; }
+
  private:
   static constexpr ThreadId contended = 1;
 

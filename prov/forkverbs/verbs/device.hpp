@@ -73,7 +73,7 @@ class Device {
 
   std::string name_;
   Context context_;
-  process::Descriptor command_fd_{process::Descriptor::Kind::device};
+  process::Descriptor command_fd_{process::Descriptor::Kind::borrowed};
   process::Descriptor event_fd_{process::Descriptor::Kind::borrowed};
   process::Descriptor fault_bell_;
   ibv_device_attr limits_{};

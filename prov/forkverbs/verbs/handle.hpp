@@ -3,10 +3,12 @@
 
 #include <infiniband/verbs.h>
 
+#include <type_traits>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/result.hpp"
+#include "process/device_mappings.hpp"
 #include "process/locks.hpp"
 #include "process/per_process.hpp"
 
@@ -37,6 +39,7 @@ class Handle {
     if (object == nullptr || origin_.is_inherited()) return;
     const process::RdmaCoreSection section;
     destroy(object);
+    if constexpr (may_map) process::forget_unmapped(object);
   }
 
   T* get() const noexcept { return object_; }
@@ -44,6 +47,9 @@ class Handle {
   explicit operator bool() const noexcept { return object_ != nullptr; }
 
  private:
+  // Whether some driver maps device memory for such an object.
+  static constexpr bool may_map = std::is_same_v<T, ibv_context> || std::is_same_v<T, ibv_pd> || std::is_same_v<T, ibv_cq> || std::is_same_v<T, ibv_srq> || std::is_same_v<T, ibv_qp>;
+
   T* object_ = nullptr;
   process::Origin origin_;
 };
@@ -65,8 +71,10 @@ template <class T, auto destroy>
 template <class Create>
 Result<Handle<T, destroy>> Handle<T, destroy>::make(const char* what, Create create) noexcept {
   const process::RdmaCoreSection section;
+  if constexpr (may_map) process::note_foreign_mappings();
   errno = 0;
   T* object = create();
+  if constexpr (may_map) process::claim_new_mappings(object);
   if (object == nullptr) return report_failure(what, errno != 0 ? errno : ENOMEM);
   return Handle{object};
 }
