@@ -37,7 +37,6 @@ void HardwareCq::grow(size_t entries) noexcept {
     // A shortage of memory may pass.
     if (const int error = ibv_resize_cq(get(), static_cast<int>(size)); error != 0 && error != ENOMEM)
       limit_ = capacity();
-    process::forget_unmapped(get());
     process::claim_new_mappings(get());
   }
   if (entries <= capacity() || std::exchange(has_warned_, true)) return;

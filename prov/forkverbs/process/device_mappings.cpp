@@ -121,6 +121,8 @@ void note_foreign_mappings() noexcept {
 void claim_new_mappings(const void* owner) noexcept {
   update_record([=](Record& record) {
     const size_t bytes = non_data_bytes();
+    // A resized queue may have a new mapping of the same length.
+    if (record.table.get<1>().count(owner) != 0) record.bytes = 0;
     record.last_call_mapped = bytes != record.bytes;
     if (!record.last_call_mapped) return;
     // New mappings tend to have the lowest addresses, so they are found early.

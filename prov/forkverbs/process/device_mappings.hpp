@@ -13,7 +13,7 @@ void note_foreign_mappings() noexcept;
 // After it. `owner` is the object that it made or changed, or null if it failed.
 void claim_new_mappings(const void* owner) noexcept;
 
-// After destroying or resizing `owner`.
+// After destroying `owner`.
 void forget_unmapped(const void* owner) noexcept;
 
 // For the fork handler. Zero pages take the place of our mappings, so that the addresses stay taken and a
