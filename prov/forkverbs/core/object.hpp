@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/catching.hpp"
 #include "base/log.hpp"
 #include "base/result.hpp"
 
@@ -73,22 +74,6 @@ T& object_of(Fid* handle) noexcept {
 template <class T>
 T* object_if(fid* handle) noexcept {
   return handle != nullptr && handle->fclass == T::expected_class ? &object_of<T>(handle) : nullptr;
-}
-
-// The one place that catches. `call` returns a libfabric code, a Status or a Result.
-template <class Call>
-auto catching(Call call) noexcept -> decltype(call()) {
-  try {
-    return call();
-  } catch (const std::exception&) {
-    // We throw nothing ourselves. The library throws when memory runs out, or a size is absurd.
-    FV_WARN(FI_LOG_CORE, "out of memory: free some, and try again");
-    if constexpr (std::is_integral_v<decltype(call())>) {
-      return -FI_ENOMEM;
-    } else {
-      return fail(FI_ENOMEM);
-    }
-  }
 }
 
 }  // namespace forkverbs::core

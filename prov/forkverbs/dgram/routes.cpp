@@ -35,7 +35,7 @@ Result<const Routes::Route*> Routes::make(fi_addr_t peer) noexcept {
     FV_WARN(FI_LOG_EP_DATA, "the destination is not in the address vector: insert it first");
     return fail(FI_EINVAL);
   }
-  return core::catching([&]() -> Result<const Route*> {
+  return catching([&]() -> Result<const Route*> {
     const UdAddress address = address_at(raw->data());
     routes_.resize(std::max<size_t>(routes_.size(), peer + 1));
     FV_TRY_ASSIGN(routes_[peer].handle, handle_for(address));

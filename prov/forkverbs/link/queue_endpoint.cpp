@@ -86,7 +86,7 @@ Status QueueEndpoint::enable() {
 
 Status QueueEndpoint::try_to_enable() noexcept {
   const Status status =
-      core::catching([&] { return attach().and_then([&] { return create_queue_pair(); }); });
+      catching([&] { return attach().and_then([&] { return create_queue_pair(); }); });
   if (!status) {
     drop_queue_pair();
     cancel_all(FI_ECANCELED);

@@ -141,7 +141,7 @@ Status Listener::reject(struct fid* handle, const void* data, size_t length) noe
 void Listener::handle(link::CmEvent& event) noexcept {
   if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
     event.request.set_owner(nullptr);
-    if (const Status status = core::catching([&] { return announce(event); }); !status) {
+    if (const Status status = catching([&] { return announce(event); }); !status) {
       FV_WARN(FI_LOG_EP_CTRL, "refused a connection (%s): the peer may try again",
               error_text(status.error()));
     }

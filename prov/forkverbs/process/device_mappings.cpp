@@ -10,8 +10,8 @@
 #include <cstdio>
 #include <string>
 
+#include "base/catching.hpp"
 #include "base/mappings.hpp"
-#include "base/result.hpp"
 #include "process/locks.hpp"
 
 namespace forkverbs::process {

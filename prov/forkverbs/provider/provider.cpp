@@ -27,7 +27,7 @@ constinit Role role;
 int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags,
                   const fi_info* hints, fi_info** result) noexcept {
   const process::NoCancellation guard;
-  auto list = core::catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
+  auto list = catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
   *result = list ? list->release() : nullptr;
   return list ? 0 : list.error();
 }
@@ -96,7 +96,7 @@ fi_provider* start(Name name) noexcept {
 
   process::current_epoch();
   set_log_provider(&registration);
-  const int error = core::catching([] {
+  const int error = catching([] {
     load_settings(registration);
     return 0;
   });

@@ -13,7 +13,7 @@ Result<Block*> add_block(core::Domain& domain, std::forward_list<Block>& blocks,
   const auto pin = [&] { return memory::PinnedBlock::create(domain.pd(), frames * wire::max_frame); };
   auto memory = memory::Cache::making_room(pin);
   if (!memory) return fail(memory.error());
-  return core::catching([&]() -> Result<Block*> {
+  return catching([&]() -> Result<Block*> {
     Block& block = blocks.emplace_front();
     block.memory = std::move(*memory);
     return &block;

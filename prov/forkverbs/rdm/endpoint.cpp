@@ -88,7 +88,7 @@ Status Endpoint::bind(struct fid* handle, uint64_t flags) noexcept {
 int Endpoint::control(int command, void* argument) {
   if (command != FI_ENABLE) return control_flags(command, argument);
   if (is_enabled_) return 0;
-  const Status status = core::catching([this] { return enable(); });
+  const Status status = catching([this] { return enable(); });
   if (!status) detach();
   is_enabled_ = status.has_value();
   return to_code(status);

@@ -12,7 +12,7 @@ Result<Peer*> PeerTable::at(fi_addr_t index) noexcept {
     FV_WARN(FI_LOG_EP_DATA, "the address vector has no entry %lu: pass what fi_av_insert returned", index);
     return fail(FI_EINVAL);
   }
-  return core::catching([&]() -> Result<Peer*> {
+  return catching([&]() -> Result<Peer*> {
     if (index >= by_index_.size()) by_index_.resize(index + 1);
     const SocketAddress address = core::to_socket_address(*raw);
     FV_TRY_ASSIGN(by_index_[index], with_address(address));
@@ -22,7 +22,7 @@ Result<Peer*> PeerTable::at(fi_addr_t index) noexcept {
 }
 
 Result<PeerRef> PeerTable::with_address(const SocketAddress& address) noexcept {
-  return core::catching([&]() -> Result<PeerRef> {
+  return catching([&]() -> Result<PeerRef> {
     const auto [found, is_new] = by_address_.try_emplace(address.identity());
     Peer& peer = found->second;
     if (is_new) {

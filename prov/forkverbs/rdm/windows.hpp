@@ -20,7 +20,7 @@ class Windows {
 
   // An unbound window. Nothing if the device or the host has run out.
   std::optional<Window> take(core::Domain& domain) noexcept {
-    if (free_.empty() && !core::catching([&] { return allocate(domain); })) return std::nullopt;
+    if (free_.empty() && !catching([&] { return allocate(domain); })) return std::nullopt;
     lent_.splice(lent_.begin(), free_, free_.begin());
     return lent_.begin();
   }
