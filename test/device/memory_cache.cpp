@@ -76,7 +76,8 @@ TEST_P(Cache, KeepsARegistrationUntilItsMemoryGoes) {
   ASSERT_EQ(cache_hits(domain) > hits, kernel_allows_cache());
   if (!kernel_allows_cache()) return;
   map_at(memory.data());
-  for (const Deadline deadline; pinned_bytes() + size > pinned; usleep(1000)) ASSERT_FALSE(deadline.expired());
+  for (const Deadline deadline; pinned_bytes() + size > pinned; usleep(1000))
+    ASSERT_FALSE(deadline.expired());
 }
 
 TEST_P(Cache, IsNotStaleAfterTheMappingChanges) {

@@ -44,7 +44,8 @@ size_t pages_cached_of_eight(const Domain& domain) {
 
 void expect_cached(const char* name, const char* value, size_t pages) {
   expect_run({{name, value}}, [=](const Domain& domain) {
-    require(pages_cached_of_eight(domain) == (kernel_allows_cache() ? pages : 0), "the cache kept another number of pages");
+    require(pages_cached_of_eight(domain) == (kernel_allows_cache() ? pages : 0),
+            "the cache kept another number of pages");
   });
 }
 

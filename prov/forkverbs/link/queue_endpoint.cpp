@@ -85,8 +85,7 @@ Status QueueEndpoint::enable() {
 }
 
 Status QueueEndpoint::try_to_enable() noexcept {
-  const Status status =
-      catching([&] { return attach().and_then([&] { return create_queue_pair(); }); });
+  const Status status = catching([&] { return attach().and_then([&] { return create_queue_pair(); }); });
   if (!status) {
     drop_queue_pair();
     cancel_all(FI_ECANCELED);

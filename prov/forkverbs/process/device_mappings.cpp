@@ -105,13 +105,15 @@ void note_foreign_mappings() noexcept {
   update_record([](Record& record) {
     const size_t bytes = non_data_bytes();
     // Another library may have swapped one queue for another of the same size.
-    const bool may_have_swapped = record.last_call_mapped && record.table.get<1>().count(&another_library) != 0;
+    const bool may_have_swapped =
+        record.last_call_mapped && record.table.get<1>().count(&another_library) != 0;
     if (bytes == record.bytes && !may_have_swapped) return;
     Table present;
     ProcLines maps{"/proc/self/maps"};
     while (const auto mapping = next_device_mapping(maps)) {
       const void* owner = owner_of(record.table, *mapping);
-      present.insert({mapping->start, mapping->end, mapping->offset, owner != nullptr ? owner : &another_library});
+      present.insert(
+          {mapping->start, mapping->end, mapping->offset, owner != nullptr ? owner : &another_library});
     }
     record.table.swap(present);
     record.bytes = bytes;
@@ -132,7 +134,8 @@ void claim_new_mappings(const void* owner) noexcept {
       if (!mapping) break;
       if (owner_of(record.table, *mapping) != nullptr) continue;
       record.table.erase(mapping->start);
-      record.table.insert({mapping->start, mapping->end, mapping->offset, owner != nullptr ? owner : &a_context});
+      record.table.insert(
+          {mapping->start, mapping->end, mapping->offset, owner != nullptr ? owner : &a_context});
       record.bytes += mapping->end - mapping->start;
     }
   });

@@ -56,7 +56,8 @@ ObjectLock::Released::~Released() {
   if (was_entered_) lock_.enter();
 }
 
-ObjectLock::ObjectLock(Rank rank, bool may_be_entered) noexcept : may_be_entered_{may_be_entered}, link_to_this_{&object_locks[static_cast<size_t>(rank)]} {
+ObjectLock::ObjectLock(Rank rank, bool may_be_entered) noexcept
+    : may_be_entered_{may_be_entered}, link_to_this_{&object_locks[static_cast<size_t>(rank)]} {
   const ControlSection control;
   const std::lock_guard list{list_lock()};
   next_ = *link_to_this_;

@@ -236,8 +236,7 @@ bool hear_key(Engine& engine, Operation& operation, int error, wire::Bytes key) 
   const uint64_t asked = std::exchange(range.key, uint32_t{wire::load<wire::U32>(key.data())});
   if (known.size() == most_remembered) known.clear();
   // Without memory to remember it, we ask again next time.
-  catching(
-      [&] { return static_cast<int>(known.emplace(asked, static_cast<uint32_t>(range.key)).second); });
+  catching([&] { return static_cast<int>(known.emplace(asked, static_cast<uint32_t>(range.key)).second); });
   return true;
 }
 

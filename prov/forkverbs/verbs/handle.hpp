@@ -48,7 +48,9 @@ class Handle {
 
  private:
   // Whether some driver maps device memory for such an object.
-  static constexpr bool may_map = std::is_same_v<T, ibv_context> || std::is_same_v<T, ibv_pd> || std::is_same_v<T, ibv_cq> || std::is_same_v<T, ibv_srq> || std::is_same_v<T, ibv_qp>;
+  static constexpr bool may_map = std::is_same_v<T, ibv_context> || std::is_same_v<T, ibv_pd> ||
+                                  std::is_same_v<T, ibv_cq> || std::is_same_v<T, ibv_srq> ||
+                                  std::is_same_v<T, ibv_qp>;
 
   T* object_ = nullptr;
   process::Origin origin_;
