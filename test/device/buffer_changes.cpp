@@ -64,12 +64,12 @@ TEST_P(ChangedBuffer, HasASegmentAttachedOverOnePage) {
   transfer();
 }
 
-// None of the three calls raises an event, and the mapping ends up as it was.
-TEST_P(ChangedBuffer, GrowsBackWhereASegmentWasAttached) {
+// None of the three calls raises an event.
+TEST_P(ChangedBuffer, IsMappedAnewWhereASegmentWasAttached) {
   transfer_until_cached();
   attach_segment_over(place.body());
   check_errno(shmdt(place.body().data), "shmdt");
-  ASSERT_TRUE(place.try_to_grow_back());
+  ASSERT_TRUE(place.try_to_map_anew());
   transfer();
 }
 

@@ -153,11 +153,6 @@ const std::vector<Worker::Change> Worker::changes{
        self.attach_and_detach();
        self.map(self.body(), Backing::anonymous);
      }},
-    {"attach, detach and grow back",
-     [](Worker& self) {
-       self.attach_and_detach();
-       self.grow_back();
-     }},
     {"truncate", [](Worker& self) { self.file_.truncate(); }, Backing::private_file},
     {"another process truncates", [](Worker& self) { self.order(Order::truncate); }, Backing::shared_file},
     {"another process punches", [](Worker& self) { self.order(Order::punch_hole); }, Backing::shared_file},

@@ -40,7 +40,7 @@ struct Record {
   bool last_call_mapped = false;
 };
 
-constinit Record* record = nullptr;
+constinit Record* own_record = nullptr;
 
 // Reading /proc/self/maps costs time for each mapping, and Soft-RoCE maps two for each connection. This
 // figure costs the same at any size, and changes whenever a device mapping comes or goes.
@@ -76,11 +76,11 @@ void update_record(Update update) noexcept {
   const Section<Rank::descriptors> section;
   const int saved_errno = errno;
   const Status status = catching([&]() -> Status {
-    if (record == nullptr) record = new Record;
-    update(*record);
+    if (own_record == nullptr) own_record = new Record;
+    update(*own_record);
     return {};
   });
-  if (!status && record != nullptr) record->bytes = 0;
+  if (!status && own_record != nullptr) own_record->bytes = 0;
   errno = saved_errno;
 }
 
@@ -150,7 +150,7 @@ void forget_unmapped(const void* owner) noexcept {
 
 void replace_inherited_mappings() noexcept {
   // The parent's record is left unfreed, since a fork handler may not touch the heap.
-  const Record* inherited = std::exchange(record, nullptr);
+  const Record* inherited = std::exchange(own_record, nullptr);
   if (global_lock(Rank::descriptors).take_torn() || inherited == nullptr || inherited->table.empty()) return;
   ProcLines maps{"/proc/self/maps"};
   while (const auto mapping = next_device_mapping(maps)) {
