@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 
+#include <cstring>
 #include <fstream>
 
 #include "fabtests/common/process.hpp"

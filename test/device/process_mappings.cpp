@@ -67,7 +67,7 @@ class OtherLibrary {
   Mappings mappings_;
 };
 
-pid_t fork_without_handlers() {
+pid_t fork_without_handlers() noexcept {
   return static_cast<pid_t>(syscall(SYS_clone, SIGCHLD, nullptr, nullptr, nullptr, nullptr));
 }
 

@@ -306,8 +306,8 @@ size_t stack_size() {
 // The buffer starts near the top of a page, so that the calls which advise it stay within that page.
 [[gnu::noinline]] void hold_while_the_stack_grows(size_t depth) {
   const auto here = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
-  void* buffer = alloca(depth + here % base_page_size() + 256);
-  const auto guard = withhold(Range::of(buffer, depth).value(), Tracking::off);
+  const auto buffer = reinterpret_cast<uintptr_t>(alloca(depth + here % base_page_size() + 256));
+  const auto guard = withhold({buffer, buffer + depth}, Tracking::off);
   touch_stack(4 * base_page_size());
 }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/kernel.hpp"
 #include "memory/watched_memory.hpp"
 #include "test/unit/memory_support.hpp"
 
