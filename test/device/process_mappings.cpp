@@ -83,7 +83,7 @@ TEST(DeviceMappings, AnotherLibraryKeepsThoseThatItInherits) {
     closed.reset();
     for (int i = 0; i < 8; ++i) other.add_queue();
 
-    for (const Child::Fork& fork_call : {fork, fork_without_handlers}) {
+    for (const auto fork_call : {fork, fork_without_handlers}) {
       const auto check = [&](const Channel&) {
         // Without handlers, the provider learns of the fork at its next call.
         fi_close(&pair.client().get()->fid);
