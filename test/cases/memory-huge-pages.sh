@@ -8,6 +8,9 @@
 need_guest
 tests=$FORKVERBS_BUILD/test/unit/unit_tests
 need "$tests"
-"$tests" --gtest_filter='Advice.*:Memory/*:Monitor.*:OwnPages.*' | tee "$TMPDIR/output"
+filter='Advice.*:Memory/*:OwnPages.*'
+# Nothing is cached before Linux 5.19, so nothing is watched.
+[[ $(uname -r) == 5.10.* ]] || filter+=':Monitor.*'
+"$tests" --gtest_filter="$filter" | tee "$TMPDIR/output"
 grep -q 'OK.*/HugePages' "$TMPDIR/output" || fail "no test had huge pages"
 if grep -q SKIPPED "$TMPDIR/output"; then fail "this kernel should have skipped nothing"; fi

@@ -51,6 +51,8 @@ class Reader : faults::RawPeer {
     return (device.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0;
   }
 
+  bool is_soft_roce() const { return std::string_view{id_->verbs->device->name}.starts_with("rxe"); }
+
   // Has the sender send this memory here, and returns what it announces.
   wire::Range be_offered(Slice memory) {
     fill_pattern(memory, contents);
@@ -104,7 +106,8 @@ class RemoteKey : public testing::TestWithParam<bool>, public rdm_test::Network 
     set_patience(10);
     if (GetParam()) buffer.desc = pool.emplace(sender.domain(), place.body().data, Place::size).slice().desc;
   }
-  ~RemoteKey() override { sender.close(); }
+  // A refused read fails the send, and closing may be the first to say so.
+  ~RemoteKey() override { sender.try_close(); }
 
   Place place;
   Node& sender = add();
@@ -126,6 +129,12 @@ TEST_P(RemoteKey, EndsWithItsTransfer) {
 TEST_P(RemoteKey, ReachesNoFurtherThanTheMessage) {
   const wire::Range range = reader.be_offered(buffer);
   ASSERT_TRUE(reader.reads_the_message(range));
+  EXPECT_EQ(range.address, reinterpret_cast<uintptr_t>(buffer.data));
+  EXPECT_EQ(range.length, buffer.size);
+  if (reader.has_windows() && reader.is_soft_roce()) {
+    succeed(reader.finish());
+    GTEST_SKIP() << "Soft-RoCE checks a read against the window's region, and not against the window";
+  }
   EXPECT_TRUE(reader.is_refused({range.address + range.length, sample_size, range.key}));
 }
 
@@ -136,6 +145,7 @@ TEST_P(RemoteKey, ServesOnlyThePeerThatItWasSentTo) {
   ASSERT_TRUE(reader.reads_the_message(range));
   EXPECT_TRUE(bystander.is_refused(range));
   EXPECT_TRUE(reader.reads_the_message(range));
+  succeed(reader.finish());
 }
 
 TEST(RegisteredPool, SendsVaryingSlicesWithNoRegistration) {
