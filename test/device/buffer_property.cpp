@@ -311,13 +311,15 @@ void register_during_a_discard(Conversation& conversation, Way way) {
       EXPECT_EQ(sched_setscheduler(0, SCHED_FIFO, &priority), 0) << "this test needs root";
       run_only_on(0);
       is_hogging = true;
-      for (const Deadline moment{0.5}; !stop.stop_requested() && !moment.expired();) continue;
+      for (const Deadline moment{3}; !stop.stop_requested() && !moment.expired();) continue;
     }};
     Deadline deadline;
     while (!is_hogging) deadline.pause("the real-time thread");
     const uint64_t rounds = monitor_rounds();
     monitor.release();
     while (monitor_rounds() == rounds) deadline.pause("the event to be read");
+    // Longer than the provider waits for a discard to end.
+    std::this_thread::sleep_for(std::chrono::milliseconds{1100});
     Region{conversation.subject.domain(), buffer.data, buffer.size}.close();
   }).get();
   discarder.get();

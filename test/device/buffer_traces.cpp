@@ -8,6 +8,7 @@
 
 #include <cstring>
 #include <fstream>
+#include <thread>
 
 #include "fabtests/common/process.hpp"
 #include "fabtests/soak/footprint.hpp"
@@ -134,6 +135,34 @@ TEST(IdleRegistrations, CostAForkLittle) {
       Region{conversation.subject.domain(), memory.data() + offset, each}.close();
     EXPECT_LT(bytes_that_a_fork_copies(), usual + total / 4) << "after regions of " << each << " bytes";
   }
+}
+
+TEST(IdleRegistrations, AreNotKeptWholeByASmallSend) {
+  constexpr size_t total = 32 * mebibyte;
+  Conversation conversation;
+  const Mapping memory{total, MAP_PRIVATE | MAP_POPULATE};
+  const size_t usual = bytes_that_a_fork_copies();
+  Region{conversation.subject.domain(), memory.data(), total}.close();
+  rdm_test::Node& sender = conversation.subject;
+  rdm_test::Transfer& sent = sender.blank(0);
+  const fi_addr_t to = sender.address_of(conversation.peer);
+  sender.post([&] { return fi_tsend(sender.ep(), memory.data(), copied_size, nullptr, to, 0, &sent); });
+  EXPECT_LT(bytes_that_a_fork_copies(), usual + total / 4);
+  conversation.succeed(conversation.peer.receive({.size = copied_size}));
+  conversation.succeed(sent);
+}
+
+TEST(Registration, IsNoCancellationPoint) {
+  const Conversation conversation;
+  const Place place;
+  bool has_returned = false;
+  std::thread{[&] {
+    pthread_cancel(pthread_self());
+    Region region{conversation.subject.domain(), place.body().data, Place::size};
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
+    has_returned = true;
+  }}.join();
+  EXPECT_TRUE(has_returned);
 }
 
 }  // namespace

@@ -115,7 +115,7 @@ TEST_F(SmallUnexpectedLimit, AHoldEndsWithTheSenderThatCausedIt) {
   ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
   for (int i = 0; i < 1000; ++i) a.send(b, {.tag = 1, .flags = FI_MATCH_COMPLETE});
   flush(a, b);
-  a.close();
+  EXPECT_EQ(a.try_close(), -FI_ETIMEDOUT);
   Node& other = add();
   until("a send that is not held", [&] {
     const Transfer& sent = other.send(b, {.tag = 2});

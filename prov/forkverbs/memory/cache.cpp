@@ -117,6 +117,7 @@ inline bool Cache::prove(CacheEntry& entry, Range pages) noexcept {
 }
 
 Result<Lease> Cache::add(Range bytes, int access, Keep keep) noexcept {
+  const process::NoCancellation no_cancellation;
   const bool tries_to_keep = keep != Keep::never && (access & remote_access) == 0;
   if (tries_to_keep) statistics.cache_misses.fetch_add(1, std::memory_order_relaxed);
   const bool may_admit = tries_to_keep && is_enabled_;
@@ -152,7 +153,9 @@ void Cache::finish_adding(CacheEntry& entry) noexcept {
   // An idle entry would keep another library's advice on after that library is done with the pages.
   if (!entry.registration || entry.registration.keeps_advice()) index_.retire(entry);
   if (entry.indexed) entry.pieces = shared_.watched.divide(entry.pages);
-  if (!entry.pieces.empty()) {
+  if (std::ranges::count(entry.pieces, Userfault::State::changing, &WatchedMemory::Piece::state) != 0) {
+    index_.retire(entry);
+  } else if (!entry.pieces.empty()) {
     index_.retire_inside(entry);
   } else if (entry.indexed) {
     shared_.retire_overlapping(entry.pages);

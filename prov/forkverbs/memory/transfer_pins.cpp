@@ -30,7 +30,9 @@ Status TransferPins::want(Cache& cache, size_t part, const iovec& buffer) noexce
   const auto bytes = Range::of(buffer.iov_base, buffer.iov_len);
   if (!bytes) return fail(FI_EFAULT);
   if (use_ != Use::expose && cache.may_keep()) {
-    leases_[part] = cache.find(*bytes, access(cache));
+    // While the transfer lasts, the whole entry stays pinned, and a fork copies it.
+    constexpr size_t tolerable_excess = size_t{4} << 20;
+    leases_[part] = cache.find(*bytes, access(cache), 2 * bytes->size() + tolerable_excess);
     if (leases_[part]) [[likely]]
       return {};
   } else if (keep_ == Cache::Keep::or_decline) {

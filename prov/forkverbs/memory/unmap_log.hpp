@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include <sched.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
 
 #include "memory/range.hpp"
+#include "process/cancellation.hpp"
 
 namespace forkverbs::memory {
 
@@ -52,7 +53,11 @@ class UnmapLog {
   void read(Visit visit) noexcept {
     const uint64_t version = version_;
     seen_version_ = version + version % 2;
-    while (version_ < seen_version_) sched_yield();
+    while (version_ < seen_version_) {
+      // Yielding would not let the writer run under a real-time thread.
+      const process::NoCancellation no_cancellation;
+      usleep(1);
+    }
     for (const uint64_t end = written_; read_ != end; ++read_) visit(events_[read_ % capacity]);
     if (overflowed_.exchange(false)) visit(MemoryEvent{MemoryEvent::Kind::lost, all_addresses});
   }

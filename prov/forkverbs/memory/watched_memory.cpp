@@ -55,15 +55,28 @@ bool WatchedMemory::admit(Range pages, void (*act)() noexcept) noexcept {
   }
   if (!start_monitor(act) || !(watch(run) || watch(mappings))) return false;
 
-  // Another thread may have mapped a file there since the survey.
-  for_each_mapping([this, run = run](const Mapping&, Range range, bool is_watchable) {
-    if (is_watchable || !range.overlaps(run)) return;
-    monitor_.userfault().unwatch(range);
-    forget(range);
-  });
+  // If a mapping at the edge has grown meanwhile, the watch has split it. Watching the rest joins it again.
+  if (const Range grown = review(run); grown != run && watch(grown)) review(grown);
   // Each hole that is made in a watched run from now on can become two seams.
   most_ranges_ = ranges_.size() + 4;
   return contains(pages);
+}
+
+// Other threads may have changed the run since the survey. Returns it as it is now.
+Range WatchedMemory::review(Range run) noexcept {
+  Range whole = run;
+  uintptr_t confirmed = run.start;
+  for_each_mapping([&](const Mapping&, Range range, bool is_watchable) {
+    if (is_watchable && range.end == run.start) whole.start = range.start;
+    if (is_watchable && range.start == run.end) whole.end = range.end;
+    if (!range.overlaps(run)) return;
+    if (!is_watchable) return monitor_.userfault().unwatch(range);
+    // The kernel accepts a watch on a range that has holes.
+    if (confirmed < range.start) forget({confirmed, range.start});
+    confirmed = range.end;
+  });
+  if (confirmed < run.end) forget({confirmed, run.end});
+  return whole;
 }
 
 // A survey reads procfs. A program whose buffers are never watchable, or never used twice, seldom pays for
@@ -133,9 +146,7 @@ WatchedMemory::Pieces WatchedMemory::divide(Range pages) const noexcept {
   Pieces pieces;
   const auto take = [&](Range piece) {
     const State state = monitor_.userfault().probe(piece);
-    if (state == State::unwatched || pieces.size() == pieces.capacity()) return;
-    // A change elsewhere hides the answer. If the guess is wrong, the first hit fails.
-    pieces.push_back({piece, state == State::changing ? State::watched : state});
+    if (state != State::unwatched && pieces.size() < pieces.capacity()) pieces.push_back({piece, state});
   };
   take(pages);
   if (!pieces.empty()) return pieces;
@@ -201,9 +212,9 @@ void WatchedMemory::unwatch_all() noexcept {
 }
 
 void WatchedMemory::reset_history() noexcept {
-  seams_.clear();
+  // The seams outlast the watch, so their count does too.
   discards_.clear();
-  misses_ = fruitless_surveys_ = 0;
+  fruitless_surveys_ = 0;
   monitor_has_failed_ = false;
 }
 

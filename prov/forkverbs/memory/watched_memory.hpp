@@ -30,6 +30,7 @@ class WatchedMemory {
   bool admit(Range pages, void (*act)() noexcept) noexcept;
 
   // Asks the kernel about admitted pages that are now pinned. Nothing if they turn out not to be watched.
+  // A piece that is `changing` proves nothing.
   Pieces divide(Range pages) const noexcept;
 
   // Tells that watching pays.
@@ -45,7 +46,7 @@ class WatchedMemory {
   bool must_start_over() const noexcept { return must_start_over_; }
   void unwatch_all() noexcept;
 
-  // After unwatch_all(): forgets what was learnt of the process.
+  // After unwatch_all(): lets the next domain try afresh.
   void reset_history() noexcept;
 
  private:
@@ -63,6 +64,7 @@ class WatchedMemory {
 
   bool survey_is_due() noexcept;
   Survey survey(Range pages) noexcept;
+  Range review(Range run) noexcept;
   bool start_monitor(void (*act)() noexcept) noexcept;
   bool watch(Range mappings) noexcept;
   void note_discard(Range pages) noexcept;
