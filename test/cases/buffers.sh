@@ -7,4 +7,4 @@
 
 need_guest
 need "$FORKVERBS_BUILD/test/device/buffer_tests"
-FORKVERBS_TEST_ROUNDS=${FORKVERBS_TEST_ROUNDS:-$(sized 6 120)} "$FORKVERBS_BUILD/test/device/buffer_tests"
+FORKVERBS_TEST_ROUNDS=${FORKVERBS_TEST_ROUNDS:-$(sized 7 119)} "$FORKVERBS_BUILD/test/device/buffer_tests"

@@ -282,6 +282,11 @@ void Worker::step() {
   child_.reset();
 }
 
+void run_at_priority(int level) {
+  const sched_param priority{level};
+  EXPECT_EQ(sched_setscheduler(0, SCHED_FIFO, &priority), 0) << "this test needs root";
+}
+
 void run_only_on(int processor) {
   cpu_set_t set{};
   CPU_SET(processor, &set);
@@ -301,14 +306,14 @@ void register_during_a_discard(Conversation& conversation, Way way) {
   const Stall monitor{Call::unmap_event};
   discarder = std::async(std::launch::async, [&] {
     run_only_on(0);
+    run_at_priority(1);
     check_errno(madvise(buffer.data, buffer.size, MADV_DONTNEED), "MADV_DONTNEED");
   });
   monitor.await_thread();
   std::async(std::launch::async, [&] {
     run_only_on(1);
     const std::jthread hog{[&](const std::stop_token& stop) {
-      const sched_param priority{1};
-      EXPECT_EQ(sched_setscheduler(0, SCHED_FIFO, &priority), 0) << "this test needs root";
+      run_at_priority(2);
       run_only_on(0);
       is_hogging = true;
       for (const Deadline moment{3}; !stop.stop_requested() && !moment.expired();) continue;
@@ -323,6 +328,23 @@ void register_during_a_discard(Conversation& conversation, Way way) {
     Region{conversation.subject.domain(), buffer.data, buffer.size}.close();
   }).get();
   discarder.get();
+  conversation.transfer(way, buffer);
+}
+
+// Here the thread has resumed, and is still dropping the many pages that lie before the buffer.
+void register_during_a_long_discard(Conversation& conversation, Way way) {
+  if (!kernel_allows_caching()) return;
+  const Mapping memory{256 * mebibyte, MAP_PRIVATE};
+  madvise(memory.data(), memory.size(), MADV_NOHUGEPAGE);
+  constexpr int populate_read = 22;
+  check_errno(madvise(memory.data(), memory.size(), populate_read), "MADV_POPULATE_READ");
+  const Slice buffer = memory.slice().part(memory.size() - copied_size, copied_size);
+  conversation.transfer_until_cached(way, buffer);
+  {
+    const std::jthread discarder{[&] { madvise(memory.data(), memory.size(), MADV_DONTNEED); }};
+    for (unsigned char is_present = 1; (is_present & 1U) != 0;) mincore(memory.data(), page, &is_present);
+    Region{conversation.subject.domain(), buffer.data, buffer.size}.close();
+  }
   conversation.transfer(way, buffer);
 }
 
@@ -358,12 +380,13 @@ void recycle_with(Conversation& conversation, Way way) {
   recycle(conversation, way, copied_size, refill, report);
 }
 
-constexpr std::array<Race, 6> races{{
+constexpr std::array<Race, 7> races{{
     {"map before an unmap is reported", recycle_with<&Place::try_to_map_anew, Report::after_the_transfer>},
     {"grow before an unmap is reported", recycle_with<&Place::try_to_grow_back, Report::after_the_transfer>},
     {"map as an unmap is reported", recycle_with<&Place::try_to_map_anew, Report::during_the_lookup>},
     {"grow as an unmap is reported", recycle_with<&Place::try_to_grow_back, Report::during_the_lookup>},
     {"register during a discard", register_during_a_discard},
+    {"register during a long discard", register_during_a_long_discard},
     {"discard after a flood of events", discard_after_a_flood},
 }};
 

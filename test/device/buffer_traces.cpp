@@ -146,9 +146,9 @@ TEST(IdleRegistrations, AreNotKeptWholeByASmallSend) {
   rdm_test::Node& sender = conversation.subject;
   rdm_test::Transfer& sent = sender.blank(0);
   const fi_addr_t to = sender.address_of(conversation.peer);
-  sender.post([&] { return fi_tsend(sender.ep(), memory.data(), copied_size, nullptr, to, 0, &sent); });
+  sender.post([&] { return fi_tsend(sender.ep(), memory.data(), copied_size, nullptr, to, 7, &sent); });
   EXPECT_LT(bytes_that_a_fork_copies(), usual + total / 4);
-  conversation.succeed(conversation.peer.receive({.size = copied_size}));
+  conversation.succeed(conversation.peer.receive({.size = copied_size, .tag = 7}));
   conversation.succeed(sent);
 }
 

@@ -58,7 +58,13 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   // Guards a call under FI_THREAD_SAFE, and every cold call.
   class Locked {
    public:
+    static bool try_enter(Domain& domain) noexcept {
+      domain.lock_.lock();
+      return true;
+    }
+
     explicit Locked(Domain& domain) noexcept : domain_{domain} { domain.lock_.lock(); }
+    Locked(Domain& domain, std::adopt_lock_t /*entered*/) noexcept : domain_{domain} {}
     Locked(const Locked&) = delete;
     Locked& operator=(const Locked&) = delete;
     ~Locked() {
@@ -74,7 +80,9 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   // Guards a call under FI_THREAD_DOMAIN. It keeps out nothing but a fork.
   class Unlocked {
    public:
-    explicit Unlocked(Domain& domain) noexcept : domain_{domain} { domain.lock_.enter(); }
+    static bool try_enter(Domain& domain) noexcept { return domain.lock_.try_enter(); }
+
+    Unlocked(Domain& domain, std::adopt_lock_t /*entered*/) noexcept : domain_{domain} {}
     Unlocked(const Unlocked&) = delete;
     Unlocked& operator=(const Unlocked&) = delete;
     ~Unlocked() {

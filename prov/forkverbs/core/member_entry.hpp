@@ -14,9 +14,9 @@ struct MemberEntry {
   [[gnu::hot]] static R data(Fid* handle, Args... args) noexcept {
     T& self = object_of<T>(handle);
     Domain& domain = self.domain();
-    if (!domain.is_current()) [[unlikely]]
-      return revive_first<method, R>(handle, args...);
-    const Guard guard{domain};
+    if (!domain.is_current() || !Guard::try_enter(domain)) [[unlikely]]
+      return around_fork<method, R>(handle, args...);
+    const Guard guard{domain, std::adopt_lock};
     // A direct call, unlike std::invoke, lets the method ask to be inlined.
     if constexpr (std::is_member_function_pointer_v<decltype(method)>) {
       return (self.*method)(args...);
@@ -53,10 +53,11 @@ struct MemberEntry {
   }
 
  private:
+  // A child revives the domain first. In a parent, taking the lock waits for the fork that is under way.
   template <auto method, class R, class Fid, class... Args>
-  [[gnu::cold, gnu::noinline]] static R revive_first(Fid* handle, Args... args) noexcept {
+  [[gnu::cold, gnu::noinline]] static R around_fork(Fid* handle, Args... args) noexcept {
     if (const int error = object_of<T>(handle).domain().make_current(); error != 0) return error;
-    return data<method, R>(handle, args...);
+    return MemberEntry<T>::template data<method, R>(handle, args...);
   }
 };
 

@@ -44,7 +44,7 @@ constinit fi_ops fid_operations = [] {
 
 }  // namespace
 
-Result<fid_mr*> Mr::open(Domain& domain, const fi_mr_attr& attributes, uint64_t flags) {
+[[gnu::flatten]] Result<fid_mr*> Mr::open(Domain& domain, const fi_mr_attr& attributes, uint64_t flags) {
   if ((flags & ~(no_cache_flag | FI_RMA_EVENT)) != 0) return fail(FI_EBADFLAGS);
   if (attributes.iov_count != 1 || attributes.mr_iov == nullptr || (attributes.access & ~known_access) != 0) {
     FV_WARN(FI_LOG_MR, "a memory region is one buffer, with the access flags of fi_mr(3)");

@@ -7,11 +7,10 @@
 #include <boost/multi_index/member.hpp>
 #include <boost/multi_index/ordered_index.hpp>
 #include <boost/multi_index_container.hpp>
-#include <cstdio>
-#include <string>
 
 #include "base/catching.hpp"
 #include "base/mappings.hpp"
+#include "base/text.hpp"
 #include "process/locks.hpp"
 
 namespace forkverbs::process {
@@ -46,16 +45,18 @@ constinit Record* own_record = nullptr;
 // figure costs the same at any size, and changes whenever a device mapping comes or goes.
 size_t non_data_bytes() {
   ProcLines statm{"/proc/self/statm"};
-  size_t all = 0;
-  size_t data = 0;
-  // NOLINTNEXTLINE(cert-err34-c): the kernel writes these numbers.
-  std::sscanf(std::string{statm.next().value_or("")}.c_str(), "%zu %*u %*u %*u %*u %zu", &all, &data);
+  std::string_view fields = statm.next().value_or("");
+  const size_t all = parse_number<size_t>(take_field(fields, ' ')).value_or(0);
+  for (int skipped = 0; skipped < 4; ++skipped) take_field(fields, ' ');
+  const size_t data = parse_number<size_t>(take_field(fields, ' ')).value_or(0);
   return (all - data) * static_cast<size_t>(getpagesize());
 }
 
 std::optional<Mapping> next_device_mapping(ProcLines& maps) noexcept {
   while (const auto line = maps.next()) {
-    if (line->find("/dev/infiniband/uverbs") == std::string_view::npos) continue;
+    // Most lines are private mappings, and are quick to rule out.
+    const size_t rights = line->find(' ') + 1;
+    if (rights + 3 >= line->size() || (*line)[rights + 3] != 's') continue;
     const auto mapping = parse_mapping(*line);
     if (mapping && mapping->path.starts_with("/dev/infiniband/uverbs")) return mapping;
   }

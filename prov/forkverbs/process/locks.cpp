@@ -94,9 +94,8 @@ void ObjectLock::for_each_enterable(Visit visit) noexcept {
 
 void ObjectLock::enter_after_fork() noexcept {
   // The fork waits for the lock too, so its holder must go on.
-  if (held_by_this_thread()) return;
-  leave();
-  const std::lock_guard fork_is_over{global_lock(Rank::control)};
+  std::unique_lock fork_is_over{global_lock(Rank::control), std::defer_lock};
+  if (!held_by_this_thread()) fork_is_over.lock();
   caller_.store(this_thread(), std::memory_order_relaxed);
 }
 

@@ -82,10 +82,17 @@ class ObjectLock : public Mutex {
   // A cheaper way to keep out a fork, for an object that the program never uses from two threads at once.
   // These need no atomic instruction or barrier, because the fork imposes a barrier on every thread.
   void enter() noexcept {
+    if (!try_enter()) [[unlikely]]
+      enter_after_fork();
+  }
+  // Fails during a fork.
+  bool try_enter() noexcept {
     caller_.store(this_thread(), std::memory_order_relaxed);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (is_forking_.load(std::memory_order_relaxed)) [[unlikely]]
-      enter_after_fork();
+    if (!is_forking_.load(std::memory_order_relaxed)) [[likely]]
+      return true;
+    leave();
+    return false;
   }
   void leave() noexcept { caller_.store(0, std::memory_order_release); }
 
