@@ -1,6 +1,6 @@
 dnl SPDX-License-Identifier: BSD-2-Clause
 AC_PREREQ([2.69])
-AC_INIT([forkverbs], [0.1.0])
+AC_INIT([forkverbs], [0.2.0])
 AC_CONFIG_SRCDIR([prov/forkverbs/Makefile.include])
 AC_CONFIG_AUX_DIR([config])
 AC_CONFIG_MACRO_DIRS([m4])

@@ -1,5 +1,5 @@
 Name:           forkverbs
-Version:        0.1.0
+Version:        0.2.0
 Release:        1%{?dist}
 Summary:        libfabric provider that makes fork() ordinary for RDMA programs
 License:        BSD-2-Clause

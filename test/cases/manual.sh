@@ -27,6 +27,11 @@ has_one_version() {
   head -n 1 debian/changelog | grep -F "($version)"
 }
 
+# Without these flags Mercury sends the address that it read at start, so a child's bulk data lands in its parent.
+mercury_row_has_source_flags() {
+  grep '^X(NA_OFI_PROV_FORKVERBS' docs/mercury.md | grep -F 'FI_SOURCE | FI_SOURCE_ERR'
+}
+
 has_no_placeholder() {
   if grep -nE '@[A-Z_0-9]+@' README.md docs/*.md; then fail "fill those in"; fi
 }
@@ -53,6 +58,7 @@ installs_and_uninstalls() {
 
 step "fi_forkverbs(7) lists the settings and their defaults" lists_the_settings
 step "the packages have the project's version" has_one_version
+step "the Mercury patch asks for source addresses" mercury_row_has_source_flags
 step "no figure is left blank" has_no_placeholder
 step "links lead somewhere" links_lead_somewhere
 step "make install and make uninstall" installs_and_uninstalls

@@ -126,9 +126,9 @@ void Mr::abandon() noexcept {
   if (domain_.regions().key_kind() == KeyKind::hardware) key = FI_KEY_NOTAVAIL;
 }
 
-int Mr::close() noexcept {
+[[gnu::flatten]] int Mr::close() noexcept {
   std::optional<process::ControlSection> section;
-  if (!domain_.is_current()) {
+  if (!domain_.is_current()) [[unlikely]] {
     section.emplace();
     domain_.abandon_inherited();
   }

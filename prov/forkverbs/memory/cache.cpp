@@ -167,13 +167,16 @@ void Cache::finish_adding(CacheEntry& entry) noexcept {
 void Cache::release(CacheEntry& entry) noexcept {
   if (origin_.is_inherited()) [[unlikely]]
     return;
-  Guard guard{lock_};
-  if (index_.release(entry)) [[likely]]
-    return;
-  Registration registration = index_.destroy(entry);
-  guard.unlock();
-  // This thread does it itself, since a remote right must have ended by the time that it goes on.
-  registration.reset();
+  lock_.lock();
+  if (!index_.release(entry)) [[unlikely]]
+    return destroy_and_unlock(entry);
+  lock_.unlock();
+}
+
+// This thread unpins it itself, since a remote right must have ended by the time that it goes on.
+void Cache::destroy_and_unlock(CacheEntry& entry) noexcept {
+  const Registration registration = index_.destroy(entry);
+  lock_.unlock();
 }
 
 bool Cache::evict_idle(size_t budget) noexcept {

@@ -89,6 +89,7 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
   bool prove(CacheEntry& entry, Range pages) noexcept;
   void finish_adding(CacheEntry& entry) noexcept;
   void release(CacheEntry& entry) noexcept;
+  [[gnu::noinline]] void destroy_and_unlock(CacheEntry& entry) noexcept;
 
   ProtectionDomain& domain_;
   process::Origin origin_;
