@@ -5,7 +5,7 @@
 . "$(dirname "$0")/lib/case.sh"
 
 # Folders of equal rank may not include each other.
-readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 link=6 msg=7 dgram=7 rdm=7 provider=8'
+readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 protocol=7 msg=8 dgram=8 rdm=8 provider=9'
 
 # Prints each include under the current folder that goes against the order.
 wrong_includes() {
@@ -28,8 +28,8 @@ includes_are_in_order() {
 wrong_includes_are_seen() {
   cd "$(mktemp -d)"
   mkdir core msg
-  printf '#include "%s"\n' base/a.hpp core/a.hpp link/a.hpp ../rdm/a.hpp >core/a.cpp
-  printf '#include "%s"\n' link/a.hpp rdm/a.hpp >msg/a.cpp
+  printf '#include "%s"\n' base/a.hpp core/a.hpp transport/a.hpp ../rdm/a.hpp >core/a.cpp
+  printf '#include "%s"\n' transport/a.hpp rdm/a.hpp >msg/a.cpp
   diff <(wrong_includes | cut -d : -f 1,2 | sort) <(printf '%s\n' ./core/a.cpp:{3,4} ./msg/a.cpp:2)
 }
 

@@ -23,9 +23,9 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   const fi_cq_attr& attributes() const noexcept { return attributes_; }
 
   // Sets one entry aside, for complete(), fail() or unreserve(). False if memory has run out.
-  [[nodiscard]] bool reserve() noexcept { return reserve_plainly() || (grow() && reserve_plainly()); }
+  [[nodiscard]] bool reserve() noexcept { return reserve_fast() || (grow() && reserve_fast()); }
   // The same, but false where the queue would have to grow.
-  [[nodiscard]] bool reserve_plainly() noexcept {
+  [[nodiscard]] bool reserve_fast() noexcept {
     if (spare_ == 0) [[unlikely]]
       return false;
     --spare_;

@@ -96,7 +96,7 @@ class Eq final : public Object<fid_eq, FI_CLASS_EQ>, public Waitable {
   // Holds the data of the last error entry for a reader that lent no buffer.
   std::unique_ptr<Event> last_error_;
   std::atomic<Milliseconds> next_progress_{0};
-  // Its bell rings for as long as there is an event.
+  // It is readable for as long as there is an event.
   WaitObject wait_;
   WaitSet::Membership membership_{*this};
   std::unique_ptr<Source> source_;

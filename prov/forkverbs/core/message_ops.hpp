@@ -10,7 +10,7 @@ namespace forkverbs::core {
 
 // Every form of send and receive, for an endpoint that has tx(), rx(), send(const Message&) and
 // receive(const Message&). Inline those two, and each form keeps only the branches that it needs.
-// Or have send_plainly() and receive_plainly() too, which a single buffer tries first. They return false,
+// Or have send_fast() and receive_fast() too, which a single buffer tries first. They return false,
 // having changed nothing, for all but the usual case, and so their Message never has to exist in memory.
 template <class Ep>
 class MessageForms {
@@ -60,10 +60,10 @@ class MessageForms {
   [[gnu::always_inline]] static ssize_t send_one(Ep& ep, const void* buffer, size_t length, void* descriptor,
                                                  fi_addr_t peer, void* context, uint64_t flags, uint64_t data,
                                                  uint64_t tag) noexcept {
-    if constexpr (requires { &Ep::send_plainly; }) {
+    if constexpr (requires { &Ep::send_fast; }) {
       const iovec iov = make_iov(buffer, length);
       void* only = descriptor;
-      if (ep.send_plainly({{&iov, 1}, &only, peer, context, flags, data, tag})) [[likely]]
+      if (ep.send_fast({{&iov, 1}, &only, peer, context, flags, data, tag})) [[likely]]
         return 0;
     }
     const iovec iov = make_iov(buffer, length);
@@ -78,10 +78,10 @@ class MessageForms {
   [[gnu::always_inline]] static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor,
                                                     fi_addr_t peer, void* context, uint64_t flags,
                                                     uint64_t tag, uint64_t ignore) noexcept {
-    if constexpr (requires { &Ep::receive_plainly; }) {
+    if constexpr (requires { &Ep::receive_fast; }) {
       const iovec iov{buffer, length};
       void* only = descriptor;
-      if (ep.receive_plainly({{&iov, 1}, &only, peer, context, flags, 0, tag, ignore})) [[likely]]
+      if (ep.receive_fast({{&iov, 1}, &only, peer, context, flags, 0, tag, ignore})) [[likely]]
         return 0;
     }
     const iovec iov{buffer, length};

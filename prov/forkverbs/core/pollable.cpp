@@ -23,7 +23,7 @@ void Pollable::prepare_to_sleep() noexcept {
     progress();
     return;
   }
-  // A thread that was woken, and finds the bell silent when it gets to run, stays asleep.
+  // Keep the eventfd readable until every waiter has run, or one of them misses the wake-up.
   if (laggards_ == 0) wait_.clear();
   for (Source* source : sources_) source->prepare_to_sleep();
   may_be_asleep_ = true;

@@ -60,11 +60,11 @@ Status WaitObject::check(fi_wait_obj kind) noexcept {
 Status WaitObject::build() noexcept {
   if (!has_fd()) return {};
   FV_TRY(set_.open());
-  if (const Status status = bell_.assign(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); !status) {
+  if (const Status status = wake_fd_.assign(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); !status) {
     return verbs::report_failure("create an eventfd", status.error());
   }
   rung_ = false;
-  return set_.add(bell_.get());
+  return set_.add(wake_fd_.get());
 }
 
 Status WaitObject::watch(int fd, Trigger trigger) noexcept {
@@ -80,14 +80,14 @@ void WaitObject::forget_edges() noexcept {
 }
 
 void WaitObject::wake() noexcept {
-  if (bell_.get() < 0) return;
-  eventfd_write(bell_.get(), 1);
+  if (wake_fd_.get() < 0) return;
+  eventfd_write(wake_fd_.get(), 1);
   rung_ = true;
 }
 
 void WaitObject::clear() noexcept {
   eventfd_t rings = 0;
-  if (rung_.exchange(false)) eventfd_read(bell_.get(), &rings);
+  if (rung_.exchange(false)) eventfd_read(wake_fd_.get(), &rings);
 }
 
 bool WaitObject::sleep(int timeout_ms) const {

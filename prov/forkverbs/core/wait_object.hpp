@@ -66,7 +66,7 @@ class WaitObject {
  private:
   fi_wait_obj kind_;
   FdSet set_{process::Descriptor::Kind::published};
-  process::Descriptor bell_;
+  process::Descriptor wake_fd_;
   std::atomic<bool> rung_{false};
 };
 

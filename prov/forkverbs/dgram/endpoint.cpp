@@ -6,7 +6,7 @@
 #include "dgram/address.hpp"
 #include "dgram/open.hpp"
 #include "dgram/routes.hpp"
-#include "link/queue_endpoint.hpp"
+#include "transport/verbs/queue_endpoint.hpp"
 
 namespace forkverbs::dgram {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 constexpr uint32_t queue_key = 0x11111111;
 
 // A child has a queue pair of its own, and so another address. Its receives are posted again.
-class Endpoint final : public link::QueueEndpoint {
+class Endpoint final : public transport::QueueEndpoint {
  public:
   static Result<fid_ep*> open(core::Domain& domain, const fi_info& info, void* context);
   Endpoint(core::Domain& domain, core::Info info, void* context) noexcept;

@@ -46,7 +46,7 @@ Result<SharedChannel> Connection::prepare() {
   FV_TRY(endpoint_.follow(eq(), shared->fd()));
   for (auto* event : {&outcome_, &fault_, &shutdown_}) *event = std::make_unique<Event>();
   outcome_->data.reserve(max_cm_data);
-  if (watched_device_ == nullptr) FV_TRY(switchboard().watch(endpoint_.domain().device()));
+  if (watched_device_ == nullptr) FV_TRY(dispatcher().watch(endpoint_.domain().device()));
   watched_device_ = &endpoint_.domain().device();
   return shared;
 }
@@ -65,7 +65,7 @@ Status Connection::connect(const SocketAddress& peer, Bytes data) {
   Socket fresh;
   if (!is_bound) FV_TRY_ASSIGN(fresh, Socket::open(peer.family(), shared));
   Socket& socket = is_bound ? socket_ : fresh;
-  FV_TRY(socket.direct_to(shared, static_cast<Party*>(this)));
+  FV_TRY(socket.direct_to(shared, static_cast<CmClient*>(this)));
   // AF_IB has no routing table to choose a source from, so it must be named even when it is bound.
   FV_TRY(socket.id().resolve_address(is_bound && peer.family() != AF_IB ? SocketAddress{} : source, peer));
   if (!is_bound) socket_ = std::move(fresh);
@@ -81,7 +81,7 @@ Status Connection::accept(Bytes data) {
   if (state_ != State::requested) return fail(state_ == State::ended ? FI_ECONNABORTED : FI_EOPBADSTATE);
   SharedChannel shared;
   FV_TRY_ASSIGN(shared, prepare());
-  FV_TRY(socket_.direct_to(shared, static_cast<Party*>(this)));
+  FV_TRY(socket_.direct_to(shared, static_cast<CmClient*>(this)));
   const CmMessage answer = encode_answer(data);
   if (const Status status =
           endpoint_.queue_pair().accept(socket_.id(), request_, {answer.data(), answer.size()});
@@ -119,7 +119,7 @@ Status Connection::send_request() noexcept {
   return endpoint_.queue_pair().connect(socket_.id(), {message.data(), message.size()});
 }
 
-void Connection::handle(link::CmEvent& event) noexcept {
+void Connection::handle(transport::CmEvent& event) noexcept {
   // The kernel waits for every id of a device that is going.
   if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
     end(event.error());
@@ -192,7 +192,7 @@ void Connection::report_end(int error, int provider_error, Bytes data) noexcept 
 }
 
 void Connection::stop_watching() noexcept {
-  if (watched_device_ != nullptr) switchboard().unwatch(*std::exchange(watched_device_, nullptr));
+  if (watched_device_ != nullptr) dispatcher().unwatch(*std::exchange(watched_device_, nullptr));
 }
 
 void Connection::abandon() noexcept {

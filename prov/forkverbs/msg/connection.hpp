@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "link/queue_endpoint.hpp"
+#include "transport/verbs/queue_endpoint.hpp"
 #include "msg/cm_data.hpp"
-#include "msg/switchboard.hpp"
+#include "msg/cm_dispatcher.hpp"
 
 namespace forkverbs::msg {
 
 // Leads one endpoint's queue pair through the life of its connection. It runs under the control lock, in
 // whichever thread reads the EQ or a CQ, and so leaves the data path's state alone.
-class Connection final : public Party {
+class Connection final : public CmClient {
  public:
-  Connection(link::QueueEndpoint& endpoint, const SocketAddress& address) noexcept
-      : Party{endpoint.fid, address}, endpoint_{endpoint} {}
+  Connection(transport::QueueEndpoint& endpoint, const SocketAddress& address) noexcept
+      : CmClient{endpoint.fid, address}, endpoint_{endpoint} {}
   ~Connection() override;
 
   // Takes the connection request, or the passive endpoint's address, that an fi_info's handle names.
@@ -38,11 +38,11 @@ class Connection final : public Party {
   void report_end(int error, int provider_error, Bytes data) noexcept;
   void stop_watching() noexcept;
 
-  void handle(link::CmEvent& event) noexcept override;
+  void handle(transport::CmEvent& event) noexcept override;
   void abandon() noexcept override;
   bool is_idle() const noexcept override { return state_ == State::idle; }
 
-  link::QueueEndpoint& endpoint_;
+  transport::QueueEndpoint& endpoint_;
   State state_ = State::idle;
   bool is_active_ = false;
   SocketAddress peer_;

@@ -8,7 +8,7 @@
 namespace forkverbs::msg {
 
 // A connected endpoint. A child cannot share the connection, so there it has ended, unless it never began.
-class Endpoint final : public link::QueueEndpoint {
+class Endpoint final : public transport::QueueEndpoint {
  public:
   static Result<fid_ep*> open(core::Domain& domain, const fi_info& info, void* context);
   Endpoint(core::Domain& domain, core::Info info, const SocketAddress& address, void* context) noexcept;

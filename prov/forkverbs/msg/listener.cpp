@@ -23,7 +23,7 @@ Status replace(T*& part, const void* bytes, size_t size, size_t padding = 0) noe
   return {};
 }
 
-Result<core::Info> describe_request(const fi_info& listener, const link::CmId& id) noexcept {
+Result<core::Info> describe_request(const fi_info& listener, const transport::CmId& id) noexcept {
   core::Info info;
   FV_TRY_ASSIGN(info, core::copy_info(listener));
   const SocketAddress local = id.local_address();
@@ -74,7 +74,7 @@ Result<fid_pep*> Listener::open(core::Fabric& fabric, const fi_info& info, void*
 
 Listener::Listener(core::Fabric& fabric, core::Info info, const SocketAddress& address, void* context)
     : Object{fid_operations, context},
-      Party{fid, address},
+      CmClient{fid, address},
       fabric_{fabric},
       info_{std::move(info)},
       backlog_{default_backlog} {
@@ -118,7 +118,7 @@ Status Listener::listen() {
   FV_TRY_ASSIGN(shared, channel());
   failure_ = std::make_unique<core::Eq::Event>();
   FV_TRY(bind_socket());
-  FV_TRY(socket_.direct_to(shared, static_cast<Party*>(this)));
+  FV_TRY(socket_.direct_to(shared, static_cast<CmClient*>(this)));
   FV_TRY(socket_.id().listen(backlog_));
   listening_ = true;
   return {};
@@ -138,7 +138,7 @@ Status Listener::reject(struct fid* handle, const void* data, size_t length) noe
   return status;
 }
 
-void Listener::handle(link::CmEvent& event) noexcept {
+void Listener::handle(transport::CmEvent& event) noexcept {
   if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
     event.request.set_owner(nullptr);
     if (const Status status = catching([&] { return announce(event); }); !status) {
@@ -153,7 +153,7 @@ void Listener::handle(link::CmEvent& event) noexcept {
   }
 }
 
-Status Listener::announce(link::CmEvent& event) {
+Status Listener::announce(transport::CmEvent& event) {
   // The kernel's backlog no longer counts a request that waits in the EQ.
   if (eq().count_events_of(fid) >= static_cast<size_t>(backlog_ != 0 ? backlog_ : default_backlog))
     return fail(FI_EBUSY);

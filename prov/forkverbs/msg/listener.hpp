@@ -5,12 +5,12 @@
 #include <rdma/fi_endpoint.h>
 
 #include "msg/cm_data.hpp"
-#include "msg/switchboard.hpp"
+#include "msg/cm_dispatcher.hpp"
 
 namespace forkverbs::msg {
 
 // A passive endpoint. In a child it has stopped listening, and may listen again.
-class Listener final : public core::Object<fid_pep, FI_CLASS_PEP>, public Party {
+class Listener final : public core::Object<fid_pep, FI_CLASS_PEP>, public CmClient {
  public:
   static Result<fid_pep*> open(core::Fabric& fabric, const fi_info& info, void* context);
   Listener(core::Fabric& fabric, core::Info info, const SocketAddress& address, void* context);
@@ -34,10 +34,10 @@ class Listener final : public core::Object<fid_pep, FI_CLASS_PEP>, public Party 
   Status listen();
   Status reject(struct fid* handle, const void* data, size_t length) noexcept;
 
-  void handle(link::CmEvent& event) noexcept override;
+  void handle(transport::CmEvent& event) noexcept override;
   void abandon() noexcept override { listening_ = false; }
   bool is_idle() const noexcept override { return !listening_; }
-  Status announce(link::CmEvent& event);
+  Status announce(transport::CmEvent& event);
 
   core::Use<core::Fabric> fabric_;
   core::Info info_;

@@ -15,7 +15,7 @@ Result<fid_pep*> open_passive_endpoint(core::Fabric& fabric, const fi_info& info
 }
 
 Result<fid_ep*> open_shared_receive(core::Domain& domain, const fi_rx_attr& attributes, void* context) {
-  return link::SharedReceive::open(domain, attributes, context);
+  return transport::SharedReceive::open(domain, attributes, context);
 }
 
 int query_atomic(core::Domain& domain, fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,

@@ -4,7 +4,7 @@
 namespace forkverbs::msg {
 
 Result<SharedChannel> open_channel() {
-  auto channel = std::make_shared<link::CmChannel>();
+  auto channel = std::make_shared<transport::CmChannel>();
   FV_TRY(channel->open());
   return channel;
 }
@@ -18,8 +18,8 @@ Socket& Socket::operator=(Socket&& other) noexcept {
 
 Result<Socket> Socket::open(int family, SharedChannel channel) {
   if (!channel) FV_TRY_ASSIGN(channel, open_channel());
-  link::CmId id;
-  FV_TRY_ASSIGN(id, link::CmId::create(*channel, nullptr, family));
+  transport::CmId id;
+  FV_TRY_ASSIGN(id, transport::CmId::create(*channel, nullptr, family));
   return Socket{std::move(channel), std::move(id)};
 }
 

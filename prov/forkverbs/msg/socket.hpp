@@ -3,11 +3,11 @@
 
 #include <memory>
 
-#include "link/cm.hpp"
+#include "transport/verbs/cm.hpp"
 
 namespace forkverbs::msg {
 
-using SharedChannel = std::shared_ptr<link::CmChannel>;
+using SharedChannel = std::shared_ptr<transport::CmChannel>;
 
 // May throw std::bad_alloc.
 Result<SharedChannel> open_channel();
@@ -17,7 +17,7 @@ Result<SharedChannel> open_channel();
 class Socket {
  public:
   Socket() = default;
-  Socket(SharedChannel channel, link::CmId id) noexcept : channel_{std::move(channel)}, id_{std::move(id)} {}
+  Socket(SharedChannel channel, transport::CmId id) noexcept : channel_{std::move(channel)}, id_{std::move(id)} {}
   Socket(Socket&&) = default;
   Socket& operator=(Socket&& other) noexcept;
   ~Socket() = default;
@@ -29,12 +29,12 @@ class Socket {
   // Has its events come through `channel`, for `owner`.
   Status direct_to(const SharedChannel& channel, void* owner) noexcept;
 
-  link::CmId& id() noexcept { return id_; }
+  transport::CmId& id() noexcept { return id_; }
   explicit operator bool() const noexcept { return static_cast<bool>(id_); }
 
  private:
   SharedChannel channel_;
-  link::CmId id_;
+  transport::CmId id_;
 };
 
 }  // namespace forkverbs::msg

@@ -13,7 +13,7 @@
 #include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
-#include "link/cm.hpp"
+#include "transport/verbs/cm.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "verbs/device.hpp"
@@ -214,7 +214,7 @@ class Surveyor {
     std::erase_if(gids, [=](const ibv_gid_entry& entry) { return entry.port_num != number; });
     port.addresses = addresses_of_port(interfaces_, gids, port.is_ethernet() && !port.is_iwarp);
     if (!filters_interfaces() && !port.is_iwarp) add_infiniband_addresses(port, device, gids);
-    if (!port.addresses.empty()) link::anchor_device(device.name(), port.addresses.front().address);
+    if (!port.addresses.empty()) transport::anchor_device(device.name(), port.addresses.front().address);
     inventory_.ports.push_back(std::move(port));
   }
 

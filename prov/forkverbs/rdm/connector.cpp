@@ -27,7 +27,7 @@ wire::Standing standing_of(const Peer& peer) noexcept {
   return {Standing::joined, link->peer_hello.incarnation, link->peer_hello.attempt};
 }
 
-void refuse(link::CmId& request, wire::Reason reason) noexcept {
+void refuse(transport::CmId& request, wire::Reason reason) noexcept {
   const wire::Refusal refusal{.reason = reason};
   const process::RdmaCoreSection section;
   // It fails if the caller has withdrawn, which is no fault. Destroying the id rejects it anyway.
@@ -56,8 +56,8 @@ Status Connector::open() noexcept {
 }
 
 Status Connector::bind(const SocketAddress& address) noexcept {
-  link::CmId listener;
-  FV_TRY_ASSIGN(listener, link::CmId::create(channel_, nullptr, address.family()));
+  transport::CmId listener;
+  FV_TRY_ASSIGN(listener, transport::CmId::create(channel_, nullptr, address.family()));
   FV_TRY(listener.bind(address));
   if (!listener.device_name().empty() && listener.device_name() != engine_.domain.device().name()) {
     FV_WARN(FI_LOG_EP_CTRL, "%s is not an address of %s: take both from one fi_info", address.text().data(),
@@ -88,8 +88,8 @@ wire::Hello Connector::hello_for(Link& link) const noexcept {
           .key_generation = engine_.domain.regions().generation()};
 }
 
-Status Connector::start_resolving(link::CmId& id, Link::EventOwner& owner, const SocketAddress& to) noexcept {
-  FV_TRY_ASSIGN(id, link::CmId::create(channel_, &owner, to.family()));
+Status Connector::start_resolving(transport::CmId& id, Link::EventOwner& owner, const SocketAddress& to) noexcept {
+  FV_TRY_ASSIGN(id, transport::CmId::create(channel_, &owner, to.family()));
   engine_.expect_events();
   return id.resolve_address(address_.with_port(0), to);
 }
@@ -127,7 +127,7 @@ Status Connector::ask(Link& link) noexcept {
   return link.qp.connect(link.id, bytes_of(hello_for(link)));
 }
 
-Status Connector::finish_asking(Link& link, const link::CmEvent& event) noexcept {
+Status Connector::finish_asking(Link& link, const transport::CmEvent& event) noexcept {
   const auto [hello, fault] = wire::decode_hello(event.data());
   if (!hello) {
     explain_mismatch(link.peer->address, fault);
@@ -153,14 +153,14 @@ void Connector::handle_events() noexcept {
   }
 }
 
-void Connector::handle_listener_event(link::CmEvent& event) noexcept {
+void Connector::handle_listener_event(transport::CmEvent& event) noexcept {
   if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) return handle_request(event);
   if (event.type != RDMA_CM_EVENT_DEVICE_REMOVAL) return;
   listener_ = {};
   engine_.break_down(FI_ENODEV);
 }
 
-void Connector::handle_request(link::CmEvent& event) noexcept {
+void Connector::handle_request(transport::CmEvent& event) noexcept {
   const SocketAddress caller = event.request.peer_address();
   const auto [hello, fault] = wire::decode_hello(event.data());
   if (!hello) {
@@ -177,7 +177,7 @@ void Connector::handle_request(link::CmEvent& event) noexcept {
     refuse(event.request, wire::Reason::busy);
 }
 
-Status Connector::accept(link::CmEvent& event, const wire::Hello& hello, PeerRef peer,
+Status Connector::accept(transport::CmEvent& event, const wire::Hello& hello, PeerRef peer,
                          wire::Decision decision) noexcept {
   Link* link = nullptr;
   FV_TRY_ASSIGN(link, engine_.links.make(peer));
@@ -198,7 +198,7 @@ Status Connector::accept(link::CmEvent& event, const wire::Hello& hello, PeerRef
   return status;
 }
 
-void Connector::handle_link_event(Link& link, const link::CmEvent& event) noexcept {
+void Connector::handle_link_event(Link& link, const transport::CmEvent& event) noexcept {
   Status status;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED: status = link.id.resolve_route(); break;
@@ -215,7 +215,7 @@ void Connector::handle_link_event(Link& link, const link::CmEvent& event) noexce
   if (!status) give_up(link, -status.error(), Prospect::hopeless);
 }
 
-void Connector::handle_rejection(Link& link, const link::CmEvent& event) noexcept {
+void Connector::handle_rejection(Link& link, const transport::CmEvent& event) noexcept {
   const auto refusal = wire::decode_refusal(event.data());
   if (refusal &&
       (refusal->reason == wire::Reason::no_common_version || refusal->reason == wire::Reason::foreign)) {
@@ -282,7 +282,7 @@ void Connector::tick(Link& link) noexcept {
   if (!start_resolving(link.probe, link.probe_events, link.peer->address.with_port(0))) link.probe = {};
 }
 
-void Connector::handle_probe_event(Link& link, const link::CmEvent& event) noexcept {
+void Connector::handle_probe_event(Link& link, const transport::CmEvent& event) noexcept {
   // No RC queue pair has this number, so the peer cannot take the probe for a stale copy of a connection.
   rdma_conn_param nobody{.qp_num = 1};
   const auto ask_nobody = [&] { return rdma_connect(link.probe.get(), &nobody); };

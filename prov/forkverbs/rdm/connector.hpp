@@ -40,25 +40,25 @@ class Connector {
   // Whether trying again could help.
   enum class Prospect { hopeless, worth_retrying };
 
-  void handle_listener_event(link::CmEvent& event) noexcept;
-  void handle_request(link::CmEvent& event) noexcept;
-  Status accept(link::CmEvent& event, const wire::Hello& hello, PeerRef peer,
+  void handle_listener_event(transport::CmEvent& event) noexcept;
+  void handle_request(transport::CmEvent& event) noexcept;
+  Status accept(transport::CmEvent& event, const wire::Hello& hello, PeerRef peer,
                 wire::Decision decision) noexcept;
-  void handle_link_event(Link& link, const link::CmEvent& event) noexcept;
-  void handle_rejection(Link& link, const link::CmEvent& event) noexcept;
+  void handle_link_event(Link& link, const transport::CmEvent& event) noexcept;
+  void handle_rejection(Link& link, const transport::CmEvent& event) noexcept;
   Status ask(Link& link) noexcept;
-  Status finish_asking(Link& link, const link::CmEvent& event) noexcept;
+  Status finish_asking(Link& link, const transport::CmEvent& event) noexcept;
   Status prepare_queue_pair(Link& link) noexcept;
-  Status start_resolving(link::CmId& id, Link::EventOwner& owner, const SocketAddress& to) noexcept;
-  void handle_probe_event(Link& link, const link::CmEvent& event) noexcept;
+  Status start_resolving(transport::CmId& id, Link::EventOwner& owner, const SocketAddress& to) noexcept;
+  void handle_probe_event(Link& link, const transport::CmEvent& event) noexcept;
 
   void give_up(Link& link, int error, Prospect prospect) noexcept;
   void note_failure(Peer& peer, int error, Prospect prospect) noexcept;
   wire::Hello hello_for(Link& link) const noexcept;
 
   Engine& engine_;
-  link::CmChannel channel_;
-  link::CmId listener_;
+  transport::CmChannel channel_;
+  transport::CmId listener_;
   bool is_listening_ = false;
   SocketAddress address_;
   uint64_t incarnation_ = 0;

@@ -41,7 +41,7 @@ void Doorbell::post_marker(Link& link) noexcept {
 
 void Doorbell::mark_broken(Link& link, int result) noexcept {
   FV_WARN(FI_LOG_EP_DATA, "the device refused a send to %s (%s): the link closes; see dmesg for the cause",
-          link.peer->address.text().data(), error_text(link::post_error(result)));
+          link.peer->address.text().data(), error_text(transport::post_error(result)));
   // Nothing more may go, or the peer would see a gap, and a later completion would vouch for this request.
   link.is_broken = true;
   link.qp.flush();

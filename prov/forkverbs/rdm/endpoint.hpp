@@ -24,17 +24,17 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   void prepare_to_sleep() noexcept override { engine_->prepare_to_sleep(); }
 
   // An endpoint that is not enabled has no links.
-  [[gnu::always_inline]] bool send_plainly(const core::Message& message) noexcept {
-    return rdm::send_plainly(*engine_, reporter_, message);
+  [[gnu::always_inline]] bool send_fast(const core::Message& message) noexcept {
+    return rdm::send_fast(*engine_, reporter_, message);
   }
 
   ssize_t send(const core::Message& message) noexcept {
     return is_enabled_ ? send_message(*engine_, transmit_limit_, message) : -FI_EOPBADSTATE;
   }
 
-  [[gnu::always_inline]] bool receive_plainly(const core::Message& request) noexcept {
+  [[gnu::always_inline]] bool receive_fast(const core::Message& request) noexcept {
     return is_enabled_ && engine_->fault() == 0 &&
-           post_plainly(*engine_, inbox_, request, request.peer | ignored_source_);
+           post_fast(*engine_, inbox_, request, request.peer | ignored_source_);
   }
 
   ssize_t receive(const core::Message& request) noexcept {

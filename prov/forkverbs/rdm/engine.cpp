@@ -64,7 +64,7 @@ Status Engine::open(const SocketAddress& address) noexcept {
   FV_TRY(events_.add(cq.fd()));
   FV_TRY(events_.add(connector.fd(), connection_event));
   FV_TRY(events_.add(domain.device().event_fd(), device_event));
-  FV_TRY(events_.add(domain.device().fault_bell(), 0, core::Trigger::edge));
+  FV_TRY(events_.add(domain.device().fault_fd(), 0, core::Trigger::edge));
   return events_.add(timer_.fd(), timer_event);
 }
 

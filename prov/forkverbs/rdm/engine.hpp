@@ -3,7 +3,7 @@
 
 #include "base/clock.hpp"
 #include "core/timer.hpp"
-#include "link/hardware_cq.hpp"
+#include "transport/verbs/hardware_cq.hpp"
 #include "rdm/connector.hpp"
 #include "rdm/doorbell.hpp"
 #include "rdm/operation_pool.hpp"
@@ -55,7 +55,7 @@ class Engine {
   bool is_rma_target = false;
   bool wants_rma_notices = false;
 
-  link::HardwareCq cq;
+  transport::HardwareCq cq;
   ReceivePool receive_pool{domain};
   BouncePool bounce_pool{domain};
   Payload::Pool chunks;
@@ -74,13 +74,13 @@ class Engine {
   template <class Sink>
   int poll(Sink& sink) noexcept;
   template <class Sink>
-  bool handle_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  bool handle_fast(const ibv_wc& completion, Sink& sink) noexcept;
   template <class Sink>
-  bool end_send_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  bool end_send_fast(const ibv_wc& completion, Sink& sink) noexcept;
   template <class Sink>
-  bool receive_plainly(const ibv_wc& completion, Sink& sink) noexcept;
+  bool receive_fast(const ibv_wc& completion, Sink& sink) noexcept;
   template <uint8_t flags, class Sink>
-  bool match_plainly(const ibv_wc& completion, const std::byte* frame, Sink& sink) noexcept;
+  bool match_fast(const ibv_wc& completion, const std::byte* frame, Sink& sink) noexcept;
 
   // These two return false if a completion has to wait for memory, and those after it with it.
   [[gnu::noinline]] bool handle(const ibv_wc* completion, const ibv_wc* end) noexcept;

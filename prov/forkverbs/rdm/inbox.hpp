@@ -56,16 +56,16 @@ class Inbox {
   }
 
   // Accepts and posts a receive, unless that needs more memory or a new mask.
-  [[gnu::always_inline]] bool post_plainly(const core::Message& request, const Pattern& pattern) noexcept {
+  [[gnu::always_inline]] bool post_fast(const core::Message& request, const Pattern& pattern) noexcept {
     PostedQueue& posted = queue(request.flags);
     if (!posted.is_plain(pattern.mask) || posted.size() >= max_posted_receives || !receives_.has_free() ||
-        !reporter_.accept_receive_plainly()) [[unlikely]]
+        !reporter_.accept_receive_fast()) [[unlikely]]
       return false;
     Receive& receive = receives_.create_from_free();
     receive.context = request.context;
     receive.flags = request.flags;
     take_buffers(receive, request);
-    posted.push_plainly(receive, pattern);
+    posted.push_fast(receive, pattern);
     return true;
   }
 
@@ -108,7 +108,7 @@ class Inbox {
   }
 
   // Ends such a receive. The caller fills the buffer, and reports the entry.
-  [[gnu::always_inline]] fi_cq_tagged_entry end_plainly(Receive& posted, const Envelope& envelope) noexcept {
+  [[gnu::always_inline]] fi_cq_tagged_entry end_fast(Receive& posted, const Envelope& envelope) noexcept {
     const fi_cq_tagged_entry entry = entry_for(posted, envelope);
     queue(envelope.flags).discount(posted);
     receives_.destroy(&posted);

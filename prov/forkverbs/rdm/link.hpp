@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/id_table.hpp"
-#include "link/queue_pair.hpp"
+#include "transport/verbs/queue_pair.hpp"
 #include "rdm/credits.hpp"
 #include "rdm/handshake.hpp"
 #include "rdm/operation.hpp"
@@ -60,8 +60,8 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
   bool is_stalled = false;
   wire::Hello peer_hello{};
   PeerRef peer;
-  link::CmId id;
-  link::QueuePair qp;
+  transport::CmId id;
+  transport::QueuePair qp;
   Windows windows;
   // The key that the frame being handled has invalidated.
   std::optional<uint32_t> invalidated_key;
@@ -86,7 +86,7 @@ struct Link : Hook<Watched>, Hook<Starved>, Hook<Closing> {
 
   // Ticks without a sign of life, or since closing began.
   unsigned quiet_for = 0;
-  link::CmId probe;
+  transport::CmId probe;
   EventOwner own_events{this, false};
   EventOwner probe_events{this, true};
 

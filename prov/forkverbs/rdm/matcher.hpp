@@ -20,9 +20,9 @@ class PostedQueue {
 
   size_t size() const noexcept { return size_; }
 
-  // Whether push_plainly() will do for a receive with this mask.
+  // Whether push_fast() will do for a receive with this mask.
   bool is_plain(const Mask& mask) const noexcept { return mask == main_mask_ && index_.has_room(size_ + 1); }
-  [[gnu::always_inline]] void push_plainly(Entry& entry, const Pattern& pattern) noexcept {
+  [[gnu::always_inline]] void push_fast(Entry& entry, const Pattern& pattern) noexcept {
     entry.pattern = pattern;
     entry.sequence = next_sequence_++;
     ++size_;

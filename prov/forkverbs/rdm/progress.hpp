@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "rdm/copy_short.hpp"
+#include "base/copy_short.hpp"
 #include "rdm/engine.hpp"
 
 // The engine's polling loop. A completion is plain if it ends one inline send, or brings a whole message
@@ -40,7 +40,7 @@ template <class Sink>
   const ibv_wc* next = batch_.data();
   const ibv_wc* const end = next + count;
   do {
-    if (sink.has_room() && handle_plainly(*next, sink)) [[likely]]
+    if (sink.has_room() && handle_fast(*next, sink)) [[likely]]
       continue;
     if (!handle(next, end)) [[unlikely]]
       return 0;
@@ -57,15 +57,15 @@ template <class Sink>
 
 // Each of these changes nothing unless it succeeds.
 template <class Sink>
-[[gnu::always_inline]] inline bool Engine::handle_plainly(const ibv_wc& completion, Sink& sink) noexcept {
+[[gnu::always_inline]] inline bool Engine::handle_fast(const ibv_wc& completion, Sink& sink) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
-  return SendRing::is_send(completion) ? end_send_plainly(completion, sink)
-                                       : receive_plainly(completion, sink);
+  return SendRing::is_send(completion) ? end_send_fast(completion, sink)
+                                       : receive_fast(completion, sink);
 }
 
 template <class Sink>
-[[gnu::always_inline]] inline bool Engine::end_send_plainly(const ibv_wc& completion, Sink& sink) noexcept {
+[[gnu::always_inline]] inline bool Engine::end_send_fast(const ibv_wc& completion, Sink& sink) noexcept {
   Link* link = links.find(SendRing::slot_of(completion));
   if (link == nullptr || link->is_broken || link->is_stalled) [[unlikely]]
     return false;
@@ -79,22 +79,22 @@ template <class Sink>
 }
 
 template <class Sink>
-[[gnu::always_inline]] inline bool Engine::receive_plainly(const ibv_wc& completion, Sink& sink) noexcept {
+[[gnu::always_inline]] inline bool Engine::receive_fast(const ibv_wc& completion, Sink& sink) noexcept {
   const std::byte* frame = ReceivePool::slot_of(completion).data();
   const auto& header = *reinterpret_cast<const wire::Header*>(frame);
   if (completion.opcode != IBV_WC_RECV || header.type != wire::Type::message) [[unlikely]]
     return false;
   // With its flags known, a frame's layout is too.
   if (header.flags == wire::tagged_flag) [[likely]]
-    return match_plainly<wire::tagged_flag>(completion, frame, sink);
+    return match_fast<wire::tagged_flag>(completion, frame, sink);
   if (header.flags == (wire::tagged_flag | wire::data_flag)) {
-    return match_plainly<wire::tagged_flag | wire::data_flag>(completion, frame, sink);
+    return match_fast<wire::tagged_flag | wire::data_flag>(completion, frame, sink);
   }
-  return header.flags == 0 && match_plainly<0>(completion, frame, sink);
+  return header.flags == 0 && match_fast<0>(completion, frame, sink);
 }
 
 template <uint8_t flags, class Sink>
-[[gnu::always_inline]] inline bool Engine::match_plainly(const ibv_wc& completion, const std::byte* frame,
+[[gnu::always_inline]] inline bool Engine::match_fast(const ibv_wc& completion, const std::byte* frame,
                                                          Sink& sink) noexcept {
   constexpr size_t head_length = sizeof(wire::Header) + wire::message_prefix_length(flags);
   const auto& header = *reinterpret_cast<const wire::Header*>(frame);
@@ -113,7 +113,7 @@ template <uint8_t flags, class Sink>
     return false;
   }
 
-  const fi_cq_tagged_entry entry = inbox.end_plainly(*posted, envelope);
+  const fi_cq_tagged_entry entry = inbox.end_fast(*posted, envelope);
   sink.received(entry, source, frame + head_length);
   receive_pool.release(ReceivePool::slot_of(completion));
   if (link->credits.should_return()) [[unlikely]] {

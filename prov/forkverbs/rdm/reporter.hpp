@@ -49,8 +49,8 @@ class Reporter {
   [[nodiscard]] bool accept_transmit(uint64_t flags) noexcept {
     return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve();
   }
-  [[nodiscard]] bool accept_transmit_plainly(uint64_t flags) noexcept {
-    return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve_plainly();
+  [[nodiscard]] bool accept_transmit_fast(uint64_t flags) noexcept {
+    return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve_fast();
   }
   void withdraw_transmit(uint64_t flags) noexcept { tx_cq_->unreserve((flags & FI_COMPLETION) != 0 ? 1 : 0); }
   void transmit_succeeded(void* context, uint64_t flags) noexcept {
@@ -65,7 +65,7 @@ class Reporter {
 
   // The same for receives and remote events, which always hold an entry, since an error is always reported.
   [[nodiscard]] bool accept_receive() noexcept { return rx_cq_->reserve(); }
-  [[nodiscard]] bool accept_receive_plainly() noexcept { return rx_cq_->reserve_plainly(); }
+  [[nodiscard]] bool accept_receive_fast() noexcept { return rx_cq_->reserve_fast(); }
   // Peers alone decide how much remote CQ data comes, so it waits while too many entries are unread.
   [[nodiscard]] bool accept_remote_data() noexcept;
   void withdraw_receive() noexcept { rx_cq_->unreserve(); }

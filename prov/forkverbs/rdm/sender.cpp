@@ -232,7 +232,7 @@ void Sender::complete(const ibv_wc& completion) noexcept {
 void Sender::complete_with_error(Link& link, const ibv_wc& completion) noexcept {
   const bool succeeded = completion.status == IBV_WC_SUCCESS;
   const bool was_flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
-  const int cause = link::error_of(completion.status);
+  const int cause = transport::error_of(completion.status);
   if (!succeeded) engine_.links.fail(link, cause == FI_ETIMEDOUT ? cause : FI_ECONNRESET);
 
   // Requests before this one had finished, unless the device never got them all.

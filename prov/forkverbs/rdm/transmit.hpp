@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/mr.hpp"
-#include "rdm/copy_short.hpp"
+#include "base/copy_short.hpp"
 #include "rdm/frame_writer.hpp"
 
 // Takes the application's sends, RMA and atomics.
@@ -76,7 +76,7 @@ class InlineMessage {
 
 // The usual inline message, which needs nothing to grow or revive. False, with nothing changed, for any
 // other.
-[[gnu::always_inline]] inline bool send_plainly(Engine& engine, Reporter& reporter,
+[[gnu::always_inline]] inline bool send_fast(Engine& engine, Reporter& reporter,
                                                 const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
   if ((message.flags & (InlineMessage::excluded_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
@@ -85,7 +85,7 @@ class InlineMessage {
   }
   Link* link = open_link(engine, message.peer);
   if (link == nullptr || payload.iov_len >= link->plain_bound || !link->ring.has_room() ||
-      !reporter.accept_transmit_plainly(message.flags)) [[unlikely]] {
+      !reporter.accept_transmit_fast(message.flags)) [[unlikely]] {
     return false;
   }
   InlineMessage frame{engine, *link, message};

@@ -96,7 +96,7 @@ Status Device::start() noexcept {
   FV_TRY(command_fd_.assign(context_->cmd_fd));
   FV_TRY(event_fd_.assign(context_->async_fd));
   FV_TRY(event_fd_.make_nonblocking());
-  if (const Status status = fault_bell_.assign(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); !status) {
+  if (const Status status = fault_fd_.assign(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); !status) {
     return report_failure("create an eventfd", status.error());
   }
   FV_TRY(control_call("query the device", [&] { return ibv_query_device(context(), &limits_); }));
@@ -148,7 +148,7 @@ void Device::note(const ibv_async_event& event) noexcept {
     return;
   }
   fault_count_.fetch_add(1, std::memory_order_release);
-  eventfd_write(fault_bell(), 1);
+  eventfd_write(fault_fd(), 1);
 }
 
 }  // namespace forkverbs::verbs

@@ -59,7 +59,7 @@ class Device {
 
   // Written to after each fault and never read: watch its edges. The thread that reads an event leaves
   // event_fd() silent, so the others that sleep would not hear of it.
-  int fault_bell() const noexcept { return fault_bell_.get(); }
+  int fault_fd() const noexcept { return fault_fd_.get(); }
 
   // Grows with each event after which work on the wire may never complete. It is a fault too.
   uint64_t stall_count() const noexcept { return stall_count_.load(std::memory_order_relaxed); }
@@ -75,7 +75,7 @@ class Device {
   Context context_;
   process::Descriptor command_fd_{process::Descriptor::Kind::borrowed};
   process::Descriptor event_fd_{process::Descriptor::Kind::borrowed};
-  process::Descriptor fault_bell_;
+  process::Descriptor fault_fd_;
   ibv_device_attr limits_{};
   Quirks quirks_;
   std::atomic<uint64_t> fault_count_{0};

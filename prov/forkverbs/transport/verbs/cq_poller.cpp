@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/reaper.hpp"
+#include "transport/verbs/cq_poller.hpp"
 
 #include <algorithm>
 
 #include "base/settings.hpp"
 #include "core/direct_read.hpp"
-#include "link/queue_endpoint.hpp"
+#include "transport/verbs/queue_endpoint.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 constexpr unsigned polls_per_look = 64;
@@ -27,27 +27,27 @@ bool is_send(const ibv_wc& completion) noexcept {
 }
 
 template <class Format>
-[[gnu::always_inline]] inline bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
+[[gnu::always_inline]] inline bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
-  return is_send(completion) ? SendQueue::complete_plainly(completion, entry)
-                             : ReceiveQueue::complete_plainly(completion, entry);
+  return is_send(completion) ? SendQueue::complete_fast(completion, entry)
+                             : ReceiveQueue::complete_fast(completion, entry);
 }
 
 }  // namespace
 
-Result<Reaper*> Reaper::of(core::Cq& cq) {
+Result<CqPoller*> CqPoller::of(core::Cq& cq) {
   if (!cq.owned_source()) {
-    auto reaper = std::make_unique<Reaper>(cq);
-    FV_TRY(reaper->build());
-    cq.attach_as(*reaper);
-    cq.owned_source() = std::move(reaper);
-    core::read_directly_from<Reaper>(cq);
+    auto poller = std::make_unique<CqPoller>(cq);
+    FV_TRY(poller->build());
+    cq.attach_as(*poller);
+    cq.owned_source() = std::move(poller);
+    core::read_directly_from<CqPoller>(cq);
   }
-  return static_cast<Reaper*>(cq.owned_source().get());
+  return static_cast<CqPoller*>(cq.owned_source().get());
 }
 
-Status Reaper::build() {
+Status CqPoller::build() {
   if (cq_.can_sleep()) {
     FV_TRY(timer_.open());
     FV_TRY(cq_.watch(timer_.fd()));
@@ -59,14 +59,14 @@ Status Reaper::build() {
 }
 
 // In each round, every endpoint probes its peer if that has been silent since the last.
-void Reaper::schedule_round(Milliseconds now) noexcept {
+void CqPoller::schedule_round(Milliseconds now) noexcept {
   const Milliseconds interval =
       std::max<Milliseconds>(1, static_cast<Milliseconds>(settings.peer_timeout / 4)) * 1000;
   next_round_ = now + interval;
   timer_.start(interval);
 }
 
-void Reaper::abandon(bool /*torn*/) noexcept {
+void CqPoller::abandon(bool /*torn*/) noexcept {
   only_lane_ = nullptr;
   lanes_.clear();
   followed_.clear();
@@ -74,7 +74,7 @@ void Reaper::abandon(bool /*torn*/) noexcept {
   until_look_ = polls_per_look;
 }
 
-Result<Reaper::Claim> Reaper::claim(size_t entries) {
+Result<CqPoller::Claim> CqPoller::claim(size_t entries) {
   const auto has_room = [=](const auto& lane) {
     return lane->hardware.capacity() - lane->claimed >= entries;
   };
@@ -92,7 +92,7 @@ Result<Reaper::Claim> Reaper::claim(size_t entries) {
 }
 
 // Not every driver can resize a queue, so a full one gets a larger neighbour.
-Status Reaper::add_lane(size_t entries) {
+Status CqPoller::add_lane(size_t entries) {
   lanes_.reserve(lanes_.size() + 1);
   auto lane = std::make_shared<Lane>();
   const fi_cq_attr& asked = cq_.attributes();
@@ -106,16 +106,16 @@ Status Reaper::add_lane(size_t entries) {
   return {};
 }
 
-void Reaper::enrol(QueueEndpoint& endpoint) {
+void CqPoller::enrol(QueueEndpoint& endpoint) {
   if (std::ranges::find(endpoints_, &endpoint) == endpoints_.end()) endpoints_.push_back(&endpoint);
 }
 
-void Reaper::withdraw(QueueEndpoint& endpoint) noexcept {
+void CqPoller::withdraw(QueueEndpoint& endpoint) noexcept {
   std::erase(endpoints_, &endpoint);
   last_failed_.reset();
 }
 
-Status Reaper::follow(core::Eq& eq, int fd) {
+Status CqPoller::follow(core::Eq& eq, int fd) {
   if (const auto known = std::ranges::find(followed_, &eq, &Followed::eq); known != followed_.end()) {
     ++known->users;
     return {};
@@ -128,7 +128,7 @@ Status Reaper::follow(core::Eq& eq, int fd) {
   return {};
 }
 
-void Reaper::unfollow(const core::Eq& eq) noexcept {
+void CqPoller::unfollow(const core::Eq& eq) noexcept {
   const auto known = std::ranges::find(followed_, &eq, &Followed::eq);
   if (known == followed_.end() || --known->users != 0) return;
   const auto watched = watched_.begin() + first_followed_index + (known - followed_.begin());
@@ -137,32 +137,32 @@ void Reaper::unfollow(const core::Eq& eq) noexcept {
   followed_.erase(known);
 }
 
-void Reaper::progress() noexcept {
-  for (const auto& lane : lanes_) reap(lane->hardware.get());
+void CqPoller::progress() noexcept {
+  for (const auto& lane : lanes_) poll_batch(lane->hardware.get());
   if (--until_look_ == 0) look_around_if_due();
 }
 
-void Reaper::drain() noexcept {
+void CqPoller::drain() noexcept {
   for (const auto& lane : lanes_) {
-    while (reap(lane->hardware.get()) == batch) {
+    while (poll_batch(lane->hardware.get()) == batch) {
     }
   }
 }
 
-void Reaper::drain_after_flush() noexcept {
+void CqPoller::drain_after_flush() noexcept {
   const size_t stops = domain().device().quirks().polls_stop_at_flush ? 2 * endpoints_.size() : 0;
   for (size_t i = 0; i <= stops; ++i) drain();
 }
 
-int Reaper::reap(ibv_cq* hardware) noexcept {
+int CqPoller::poll_batch(ibv_cq* hardware) noexcept {
   const int count = ibv_poll_cq(hardware, batch, completions_.data());
   if (count > 0) queue_up(completions_.data(), completions_.data() + count);
   return count;
 }
 
-void Reaper::queue_up(const ibv_wc* first, const ibv_wc* end) noexcept {
+void CqPoller::queue_up(const ibv_wc* first, const ibv_wc* end) noexcept {
   for (const ibv_wc& completion : std::span{first, end}) {
-    if (fi_cq_tagged_entry entry; complete_plainly(completion, entry)) [[likely]] {
+    if (fi_cq_tagged_entry entry; complete_fast(completion, entry)) [[likely]] {
       cq_.complete(entry);
       continue;
     }
@@ -173,8 +173,8 @@ void Reaper::queue_up(const ibv_wc* first, const ibv_wc* end) noexcept {
 
 // The usual case goes from the device's queue to the reader's buffer, with no stop between.
 template <class Format>
-inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
-  auto& self = static_cast<Reaper&>(*cq.owned_source());
+inline ssize_t CqPoller::read(core::Cq& cq, void* buffer, size_t count) noexcept {
+  auto& self = static_cast<CqPoller&>(*cq.owned_source());
   if (!cq.is_empty() || self.only_lane_ == nullptr || self.until_look_ == 1 || buffer == nullptr) [[unlikely]]
     return self.read_queued(buffer, count);
   --self.until_look_;
@@ -184,7 +184,7 @@ inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
 
   const size_t wanted = std::min(count, static_cast<size_t>(polled));
   size_t taken = 0;
-  while (taken < wanted && complete_plainly(completions[taken], static_cast<Format*>(buffer)[taken])) ++taken;
+  while (taken < wanted && complete_fast(completions[taken], static_cast<Format*>(buffer)[taken])) ++taken;
   cq.unreserve(taken);
   if (taken != static_cast<size_t>(polled)) [[unlikely]] {
     self.queue_up(completions + taken, completions + polled);
@@ -193,29 +193,29 @@ inline ssize_t Reaper::read(core::Cq& cq, void* buffer, size_t count) noexcept {
   return static_cast<ssize_t>(taken);
 }
 
-ssize_t Reaper::read_queued(void* buffer, size_t count) noexcept {
-  return cq_.read<Reaper>(buffer, count);
+ssize_t CqPoller::read_queued(void* buffer, size_t count) noexcept {
+  return cq_.read<CqPoller>(buffer, count);
 }
 
-void Reaper::note_failure(const ibv_wc& completion) noexcept {
+void CqPoller::note_failure(const ibv_wc& completion) noexcept {
   until_look_ = 1;
   if (std::exchange(last_failed_, completion.qp_num) == completion.qp_num) return;
   for (QueueEndpoint* endpoint : endpoints_) endpoint->note_failure(completion);
 }
 
-void Reaper::prepare_to_sleep() noexcept {
+void CqPoller::prepare_to_sleep() noexcept {
   for (const auto& lane : lanes_) lane->hardware.arm();
   drain();
   look_around(coarse_now());
 }
 
-void Reaper::look_around_if_due() noexcept {
+void CqPoller::look_around_if_due() noexcept {
   until_look_ = polls_per_look;
   const Milliseconds now = coarse_now();
   if (now >= next_look_ || alerted_.load(std::memory_order_relaxed)) look_around(now);
 }
 
-void Reaper::look_around(Milliseconds now) noexcept {
+void CqPoller::look_around(Milliseconds now) noexcept {
   next_look_ = now + look_interval;
   verbs::Device& device = domain().device();
   const bool stirred = poll(watched_.data(), watched_.size(), 0) > 0;
@@ -239,4 +239,4 @@ void Reaper::look_around(Milliseconds now) noexcept {
   for (QueueEndpoint* endpoint : endpoints_) endpoint->tend(round_is_due);
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

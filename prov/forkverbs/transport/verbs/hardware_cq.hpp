@@ -3,7 +3,7 @@
 
 #include "core/domain.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // A completion queue on the device, with a descriptor to sleep on if that is wanted.
 // Destroy its queue pairs first.
@@ -37,4 +37,4 @@ class HardwareCq {
   bool has_warned_ = false;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

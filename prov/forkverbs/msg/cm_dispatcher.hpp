@@ -9,15 +9,15 @@
 
 namespace forkverbs::msg {
 
-class Party;
+class CmClient;
 
 // An EQ's source. It hands the connection manager's events to the listeners and connections that are bound
 // to the EQ, and reads their devices' events. Everything here runs under the control lock.
-class Switchboard final : public core::Eq::Source {
+class CmDispatcher final : public core::Eq::Source {
  public:
   // The EQ's own, made at first use. This, channel() and watch() may throw std::bad_alloc.
-  static Switchboard& of(core::Eq& eq);
-  explicit Switchboard(core::Eq& eq) noexcept : eq_{eq} {}
+  static CmDispatcher& of(core::Eq& eq);
+  explicit CmDispatcher(core::Eq& eq) noexcept : eq_{eq} {}
 
   // Opened at first use in each process.
   Result<SharedChannel> channel();
@@ -30,7 +30,7 @@ class Switchboard final : public core::Eq::Source {
   void abandon() noexcept override;
 
  private:
-  friend class Party;
+  friend class CmClient;
 
   struct Hook : boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
   };
@@ -42,14 +42,14 @@ class Switchboard final : public core::Eq::Source {
   std::map<verbs::Device*, size_t> devices_;
   uint64_t faults_seen_ = 0;
   Milliseconds next_inspection_ = 0;
-  boost::intrusive::list<Hook, boost::intrusive::constant_time_size<false>> parties_;
+  boost::intrusive::list<Hook, boost::intrusive::constant_time_size<false>> clients_;
 };
 
 // What a listener and a connection share: an address, a socket, and an EQ to report to.
-class Party : private Switchboard::Hook {
+class CmClient : private CmDispatcher::Hook {
  public:
-  Party(const Party&) = delete;
-  Party& operator=(const Party&) = delete;
+  CmClient(const CmClient&) = delete;
+  CmClient& operator=(const CmClient&) = delete;
 
   // These three may throw std::bad_alloc.
   Status bind_eq(core::Eq& eq);
@@ -64,10 +64,10 @@ class Party : private Switchboard::Hook {
 
  protected:
   // `subject` is what its events name.
-  Party(fid& subject, const SocketAddress& address) noexcept : address_{address}, subject_{subject} {}
-  virtual ~Party();
+  CmClient(fid& subject, const SocketAddress& address) noexcept : address_{address}, subject_{subject} {}
+  virtual ~CmClient();
 
-  virtual void handle(link::CmEvent& event) noexcept = 0;
+  virtual void handle(transport::CmEvent& event) noexcept = 0;
   // Looks for trouble of which the connection manager says nothing.
   virtual void inspect() noexcept {}
   // The socket was the parent's, and is gone.
@@ -81,7 +81,7 @@ class Party : private Switchboard::Hook {
   Result<SharedChannel> channel();
 
   core::Eq& eq() const noexcept { return *eq_; }
-  Switchboard& switchboard() const noexcept { return static_cast<Switchboard&>(*eq_->source()); }
+  CmDispatcher& dispatcher() const noexcept { return static_cast<CmDispatcher&>(*eq_->source()); }
   void post(std::unique_ptr<core::Eq::Event> event) noexcept;
 
   // As the application gave it, which may be without a port.
@@ -89,7 +89,7 @@ class Party : private Switchboard::Hook {
   Socket socket_;
 
  private:
-  friend class Switchboard;
+  friend class CmDispatcher;
 
   fid& subject_;
   core::Use<core::Eq> eq_;

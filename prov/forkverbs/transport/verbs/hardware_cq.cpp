@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/hardware_cq.hpp"
+#include "transport/verbs/hardware_cq.hpp"
 
 #include <algorithm>
 #include <bit>
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 HardwareCq::~HardwareCq() {
   const process::RdmaCoreSection section;
@@ -57,4 +57,4 @@ void HardwareCq::arm() noexcept {
   ibv_req_notify_cq(get(), 0);
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "core/endpoint.hpp"
-#include "link/reaper.hpp"
+#include "transport/verbs/cq_poller.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // fi_srx_context, on an SRQ. A child makes a new one, with a doorbell record of its own, and posts the
 // receives again.
@@ -42,7 +42,7 @@ class SharedReceive final : public core::Object<fid_ep, FI_CLASS_SRX_CTX>, publi
  private:
   struct Outlet {
     size_t endpoints = 0;
-    Reaper::Claim claim;
+    CqPoller::Claim claim;
   };
 
   core::Direction rx_;
@@ -53,4 +53,4 @@ class SharedReceive final : public core::Object<fid_ep, FI_CLASS_SRX_CTX>, publi
   std::map<core::Cq*, Outlet> outlets_;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

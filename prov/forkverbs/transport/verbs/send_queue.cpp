@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/send_queue.hpp"
+#include "transport/verbs/send_queue.hpp"
 
 #include <algorithm>
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 constexpr size_t longest_signal_interval = 32;
@@ -109,4 +109,4 @@ void SendQueue::cancel(int error) noexcept {
   for (; oldest_ != next_; oldest_ = oldest_->next) release(*oldest_, error, IBV_WC_SUCCESS);
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

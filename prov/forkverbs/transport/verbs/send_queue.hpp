@@ -6,9 +6,9 @@
 #include "core/cq.hpp"
 #include "core/mr.hpp"
 #include "core/request.hpp"
-#include "link/queue_pair.hpp"
+#include "transport/verbs/queue_pair.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // The key of one part of a buffer, which the application must have registered.
 [[gnu::always_inline]] inline int local_key(void* descriptor, uint32_t& key) noexcept {
@@ -87,7 +87,7 @@ class SendQueue {
 
   // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
   template <class Format>
-  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
+  [[gnu::always_inline]] static bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
     const Slot* slot = slot_of(completion);
     SendQueue& queue = *slot->queue;
     if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
@@ -191,4 +191,4 @@ class SendQueue {
   std::vector<std::byte> joined_;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -7,16 +7,16 @@
 
 #include "core/eq.hpp"
 #include "core/timer.hpp"
-#include "link/hardware_cq.hpp"
-#include "link/receive_queue.hpp"
+#include "transport/verbs/hardware_cq.hpp"
+#include "transport/verbs/receive_queue.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 class QueueEndpoint;
 
 // Fills a CQ from the hardware queues of its MSG or DGRAM endpoints. Now and then it also looks for ended
 // connections and device faults, since an application may wait on the CQ and never read its EQ.
-class Reaper final : public core::Source, public core::Member {
+class CqPoller final : public core::Source, public core::Member {
   struct Lane {
     HardwareCq hardware;
     size_t claimed = 0;
@@ -49,8 +49,8 @@ class Reaper final : public core::Source, public core::Member {
   };
 
   // The CQ's own, made at first use. This, claim(), enrol() and follow() may throw std::bad_alloc.
-  static Result<Reaper*> of(core::Cq& cq);
-  explicit Reaper(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} {}
+  static Result<CqPoller*> of(core::Cq& cq);
+  explicit CqPoller(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} {}
 
   Result<Claim> claim(size_t entries);
 
@@ -88,7 +88,7 @@ class Reaper final : public core::Source, public core::Member {
   };
 
   [[gnu::noinline]] ssize_t read_queued(void* buffer, size_t count) noexcept;
-  int reap(ibv_cq* hardware) noexcept;
+  int poll_batch(ibv_cq* hardware) noexcept;
   void queue_up(const ibv_wc* first, const ibv_wc* end) noexcept;
   [[gnu::cold]] void note_failure(const ibv_wc& completion) noexcept;
   [[gnu::cold]] void look_around_if_due() noexcept;
@@ -117,4 +117,4 @@ class Reaper final : public core::Source, public core::Member {
   std::array<ibv_wc, batch> completions_;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/queue_endpoint.hpp"
+#include "transport/verbs/queue_endpoint.hpp"
 
 #include <sched.h>
 
 #include "base/settings.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 // A device flushes a queue pair in far less.
@@ -99,9 +99,9 @@ Status QueueEndpoint::try_to_enable() noexcept {
 Status QueueEndpoint::attach() {
   core::Cq& send_cq = tx().cq() != nullptr ? *tx().cq() : *rx().cq();
   core::Cq& receive_cq = rx().cq() != nullptr ? *rx().cq() : send_cq;
-  FV_TRY_ASSIGN(reapers_[0], Reaper::of(send_cq));
-  FV_TRY_ASSIGN(reapers_[1], Reaper::of(receive_cq));
-  for (Reaper* reaper : reapers_) reaper->enrol(*this);
+  FV_TRY_ASSIGN(pollers_[0], CqPoller::of(send_cq));
+  FV_TRY_ASSIGN(pollers_[1], CqPoller::of(receive_cq));
+  for (CqPoller* poller : pollers_) poller->enrol(*this);
 
   // A probe needs one entry of the device's queue.
   const fi_tx_attr& asked = *info().tx_attr;
@@ -119,16 +119,16 @@ Status QueueEndpoint::attach() {
 }
 
 void QueueEndpoint::detach() noexcept {
-  for (size_t i = 0; i < reapers_.size(); ++i) {
-    if (followed_[i] != nullptr) reapers_[i]->unfollow(*std::exchange(followed_[i], nullptr));
-    if (reapers_[i] != nullptr) std::exchange(reapers_[i], nullptr)->withdraw(*this);
+  for (size_t i = 0; i < pollers_.size(); ++i) {
+    if (followed_[i] != nullptr) pollers_[i]->unfollow(*std::exchange(followed_[i], nullptr));
+    if (pollers_[i] != nullptr) std::exchange(pollers_[i], nullptr)->withdraw(*this);
   }
   if (std::exchange(shared_is_attached_, false)) shared_->detach(*rx().cq());
 }
 
 Status QueueEndpoint::follow(core::Eq& eq, int fd) {
-  for (size_t i = 0; i < reapers_.size(); ++i) {
-    if (followed_[i] == nullptr) FV_TRY(reapers_[i]->follow(eq, fd));
+  for (size_t i = 0; i < pollers_.size(); ++i) {
+    if (followed_[i] == nullptr) FV_TRY(pollers_[i]->follow(eq, fd));
     followed_[i] = &eq;
   }
   return {};
@@ -144,11 +144,11 @@ Status QueueEndpoint::create_queue_pair() {
                       .max_recv_sge = shared_ ? 0 : static_cast<uint32_t>(receive.iov_limit),
                       .max_inline_data = static_cast<uint32_t>(transmit.inject_size)};
   // A flush completes unsignalled requests too.
-  FV_TRY_ASSIGN(send_claim_, reapers_[0]->claim(capacity.max_send_wr));
+  FV_TRY_ASSIGN(send_claim_, pollers_[0]->claim(capacity.max_send_wr));
   if (shared_) {
     FV_TRY_ASSIGN(receive_cq_, shared_->hardware_cq(*rx().cq()));
   } else {
-    FV_TRY_ASSIGN(receive_claim_, reapers_[1]->claim(capacity.max_recv_wr));
+    FV_TRY_ASSIGN(receive_claim_, pollers_[1]->claim(capacity.max_recv_wr));
     receive_cq_ = receive_claim_.get();
   }
   FV_TRY(queue_pair_.create(domain(), send_claim_.get()->get(), receive_cq_->get(),
@@ -200,8 +200,8 @@ void QueueEndpoint::allow_transmits() noexcept {
 
 void QueueEndpoint::end() noexcept {
   if (phase_.exchange(Phase::ended) == Phase::ended) return;
-  for (Reaper* reaper : reapers_) {
-    if (reaper != nullptr) reaper->alert();
+  for (CqPoller* poller : pollers_) {
+    if (poller != nullptr) poller->alert();
   }
 }
 
@@ -222,7 +222,7 @@ void QueueEndpoint::note_failure(const ibv_wc& completion) noexcept {
             ibv_wc_status_str(completion.status));
   }
   troubled_ = true;
-  for (Reaper* reaper : reapers_) reaper->alert();
+  for (CqPoller* poller : pollers_) poller->alert();
   if (is_reliable()) end();
 }
 
@@ -237,12 +237,12 @@ void QueueEndpoint::tend(bool round_is_due) noexcept {
   const bool is_silent = std::exchange(serial_at_last_round_, receives_.serial()) == receives_.serial();
   // Shared receives say nothing of this peer, so such an endpoint probes in every round.
   if (!shared_ && (!is_silent || receives_.outstanding() == 0)) return;
-  reapers_[0]->drain();
+  pollers_[0]->drain();
   sends_.probe();
 }
 
 void QueueEndpoint::drain() noexcept {
-  for (Reaper* reaper : reapers_) reaper->drain_after_flush();
+  for (CqPoller* poller : pollers_) poller->drain_after_flush();
 }
 
 // Software can cancel most work. But only the flush tells an unsignalled request that succeeded from one
@@ -281,7 +281,7 @@ void QueueEndpoint::cancel_all(int error) noexcept {
 
 int QueueEndpoint::make_room() noexcept {
   if (!is_enabled() || tx().cq() == nullptr) return -FI_EOPBADSTATE;
-  if (phase_ == Phase::ready) reapers_[0]->drain();
+  if (phase_ == Phase::ready) pollers_[0]->drain();
   if (phase_ != Phase::ready) return is_reliable() ? -FI_ENOTCONN : -FI_EOPBADSTATE;
   return sends_.is_full() ? -FI_EAGAIN : 0;
 }
@@ -304,4 +304,4 @@ ssize_t QueueEndpoint::settle_failed_receive(void* context, ssize_t error) noexc
   return error;
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -3,9 +3,9 @@
 
 #include <endian.h>
 
-#include "link/shared_receive.hpp"
+#include "transport/verbs/shared_receive.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // An endpoint that is one queue pair, on which each of the application's requests is one work request.
 // Another thread may serve its connection, under the control lock, while the data path runs with no lock
@@ -41,7 +41,7 @@ class QueueEndpoint : public core::Endpoint {
   // The device's event that ended its use, as a positive error code, or zero.
   int fault() const noexcept;
 
-  // For the reaper. A failed completion may be another endpoint's, and comes without the control lock.
+  // For the poller. A failed completion may be another endpoint's, and comes without the control lock.
   void note_failure(const ibv_wc& completion) noexcept;
   void tend(bool round_is_due) noexcept;
 
@@ -117,10 +117,10 @@ class QueueEndpoint : public core::Endpoint {
   bool shared_is_attached_ = false;
 
   // For transmits and for receives. They may be the same.
-  std::array<Reaper*, 2> reapers_{};
+  std::array<CqPoller*, 2> pollers_{};
   std::array<core::Eq*, 2> followed_{};
-  Reaper::Claim send_claim_;
-  Reaper::Claim receive_claim_;
+  CqPoller::Claim send_claim_;
+  CqPoller::Claim receive_claim_;
   const HardwareCq* receive_cq_ = nullptr;
   QueuePair queue_pair_;
 
@@ -129,4 +129,4 @@ class QueueEndpoint : public core::Endpoint {
   uint64_t serial_at_last_round_ = 0;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/receive_queue.hpp"
+#include "transport/verbs/receive_queue.hpp"
 
 #include <endian.h>
 
 #include <algorithm>
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 void ReceiveQueue::open(size_t size, size_t parts) {
   part_limit_ = std::max<size_t>(parts, 1);
@@ -131,4 +131,4 @@ void ReceiveQueue::cancel(core::Cq& cq, int error) noexcept {
   free_ = nullptr;
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/domain.hpp"
-#include "link/cm.hpp"
+#include "transport/verbs/cm.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // An RC queue pair on our own context, led through its states by a connection id that knows only its number.
 class QueuePair {
@@ -69,4 +69,4 @@ int error_of(ibv_wc_status status) noexcept;
 // What a failed ibv_post call means, as a negative error code. Drivers disagree on the sign.
 [[gnu::cold]] int post_error(int result) noexcept;
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "link/send_queue.hpp"
+#include "transport/verbs/send_queue.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 // The application's receives on a queue pair or an SRQ. It remembers each buffer, so that a child can post
 // its own copy. A work request's id is the address of its slot.
@@ -59,7 +59,7 @@ class ReceiveQueue {
 
   // Retires the receive of a successful completion and fills in `entry`, if one entry is all there is to do.
   template <class Format>
-  [[gnu::always_inline]] static bool complete_plainly(const ibv_wc& completion, Format& entry) noexcept {
+  [[gnu::always_inline]] static bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
     Slot& slot = *reinterpret_cast<Slot*>(completion.wr_id);
     ReceiveQueue& queue = *slot.queue;
     if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || (slot.flags & FI_COMPLETION) == 0 || queue.fans_out_)
@@ -147,4 +147,4 @@ class ReceiveQueue {
   std::vector<void*> descriptors_;
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/shared_receive.hpp"
+#include "transport/verbs/shared_receive.hpp"
 
 #include "base/settings.hpp"
 #include "core/message_ops.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 // It works from the start, so there is nothing to enable.
@@ -76,13 +76,13 @@ void SharedReceive::detach(core::Cq& cq) noexcept {
 }
 
 Result<const HardwareCq*> SharedReceive::hardware_cq(core::Cq& cq) {
-  Reaper::Claim& claim = outlets_[&cq].claim;
+  CqPoller::Claim& claim = outlets_[&cq].claim;
   if (claim.get() == nullptr) {
-    Reaper* reaper = nullptr;
-    FV_TRY_ASSIGN(reaper, Reaper::of(cq));
-    FV_TRY_ASSIGN(claim, reaper->claim(size_.max_wr));
+    CqPoller* poller = nullptr;
+    FV_TRY_ASSIGN(poller, CqPoller::of(cq));
+    FV_TRY_ASSIGN(claim, poller->claim(size_.max_wr));
   }
   return claim.get();
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

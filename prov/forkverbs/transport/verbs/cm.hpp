@@ -14,7 +14,7 @@
 
 // librdmacm, used for addressing and connection messages alone. The context that it caches for each device
 // is shared with every child, so we read its device's name and never put anything on it.
-namespace forkverbs::link {
+namespace forkverbs::transport {
 
 using PrivateData = std::span<const std::byte>;
 
@@ -96,4 +96,4 @@ class CmChannel {
   process::Descriptor fd_{process::Descriptor::Kind::borrowed};
 };
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/queue_pair.hpp"
+#include "transport/verbs/queue_pair.hpp"
 
 #include <algorithm>
 
 #include "base/settings.hpp"
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 // Soft-RoCE takes 7 to mean for ever, and a dead peer must become an error.
@@ -157,4 +157,4 @@ int post_error(int result) noexcept {
   return error != 0 ? -error : -FI_EIO;
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "link/cm.hpp"
+#include "transport/verbs/cm.hpp"
 
 #include <algorithm>
 
-namespace forkverbs::link {
+namespace forkverbs::transport {
 namespace {
 
 constexpr int resolve_timeout_ms = 2000;
@@ -161,4 +161,4 @@ std::optional<CmEvent> CmChannel::next_event() noexcept {
   return copy;
 }
 
-}  // namespace forkverbs::link
+}  // namespace forkverbs::transport

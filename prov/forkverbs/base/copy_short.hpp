@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstring>
 
-namespace forkverbs::rdm {
+namespace forkverbs {
 
 // For a length from one block to two. The second block overlaps the first as far as it must.
 template <size_t block>
@@ -23,4 +23,4 @@ template <size_t block>
   if (length != 0) std::memcpy(to, from, length);
 }
 
-}  // namespace forkverbs::rdm
+}  // namespace forkverbs

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+#include <boost/endian/arithmetic.hpp>
+#include <concepts>
+#include <optional>
+#include <span>
+
+#include "base/clock.hpp"
+#include "base/iov.hpp"
+#include "base/result.hpp"
+#include "base/socket_address.hpp"
+
+// What a protocol may ask of a transport. A transport connects channels, carries frames over each one
+// reliably and in order, and reads and writes remote memory. It knows nothing of tags or credits.
+//
+// The transport is chosen when compiling, so nothing on the data path is a virtual call. It calls its owner
+// only from progress(), prepare_to_sleep() and drop_all(), and never from a method of a channel.
+namespace forkverbs::transport {
+
+using Bytes = std::span<const std::byte>;
+
+// Comes back in Events::on_sent. The transport does not look inside it.
+struct Cookie {
+  void* pointer = nullptr;
+  uint64_t flags = 0;
+};
+
+// Lets the transport use a buffer where it lies, until the request has finished. Without one, it copies.
+using LocalKey = std::optional<uint32_t>;
+
+// What follows the head of a frame: `length` bytes from `offset` in `parts`. Only a single part has a key.
+struct Body {
+  IovList parts;
+  size_t offset = 0;
+  size_t length = 0;
+  LocalKey key;
+};
+
+struct SendOptions {
+  // Report the request as soon as it has finished. Otherwise that may wait for a later one.
+  bool signalled = false;
+  // Another request follows at once, so this one may wait for it.
+  bool more = false;
+  // The frame's arrival ends this key, which the peer exposed.
+  std::optional<uint32_t> invalidate;
+};
+
+// A read or a write that is contiguous on both sides. It may be empty.
+struct Rdma {
+  bool writes;
+  iovec local;
+  LocalKey local_key;
+  uint64_t address;
+  uint32_t remote_key;
+};
+
+// Remote memory, laid out as it travels.
+struct Range {
+  boost::endian::little_uint64_t address;
+  boost::endian::little_uint64_t length;
+  boost::endian::little_uint64_t key;
+};
+
+// The most buffers in one transfer, on either side.
+inline constexpr size_t max_parts = 4;
+
+// Whether we will read a transfer's buffers, write them, or let the peer read them.
+enum class Use : uint8_t { read, write, expose };
+
+enum class State : uint8_t { resolving, asking, accepting, established, closing };
+
+// The protocol's bytes in a connection request, or in the answer that accepts or refuses it.
+struct Greeting {
+  std::array<std::byte, 31> bytes;
+  size_t size = 0;
+
+  Bytes view() const noexcept { return {bytes.data(), size}; }
+};
+
+// Why a channel could not be made, or has stopped working.
+struct Failure {
+  // Positive.
+  int error;
+  // Whether trying again cannot help.
+  bool is_final = false;
+  // What the peer said in refusing.
+  Bytes refusal{};
+  // For how many ticks the peer's host had been silent, and whether it answered before that.
+  unsigned silent_ticks = 0;
+  bool host_answered = false;
+};
+
+// Timeouts are counted in ticks. Those need progress, so our own absence is not held against a peer.
+inline constexpr unsigned ticks_per_second = 4;
+
+// How the owner takes part in connecting. It allocates the channels, and frees each in Events::on_closed.
+template <class Channel>
+class Handshake {
+ public:
+  // Returns a new channel that accepts the request, or null after filling in the refusal.
+  virtual Channel* on_request(const SocketAddress& caller, Bytes hello, Greeting& refusal) noexcept = 0;
+  // For our request or our answer. The channel can reserve receive buffers by now.
+  virtual Result<Greeting> hello_for(Channel& channel) noexcept = 0;
+  virtual Status on_answer(Channel& channel, Bytes hello) noexcept = 0;
+  virtual void on_established(Channel& channel) noexcept = 0;
+  // In any state. The owner must close the channel.
+  virtual void on_failed(Channel& channel, const Failure& failure) noexcept = 0;
+
+ protected:
+  ~Handshake() = default;
+};
+
+template <class Channel>
+class Events {
+ public:
+  // False if there is no memory for the frame. It is offered again later, before anything else.
+  virtual bool on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept = 0;
+  // Once for each request, in the order of posting. `error` is positive, or zero.
+  virtual void on_sent(Cookie cookie, int error, int provider_error) noexcept = 0;
+  // A request that the channel turned down may succeed now.
+  virtual void on_room(Channel& channel) noexcept = 0;
+  // Every frame that arrived has been delivered, and every request reported. No buffer is in use any more.
+  virtual void on_closed(Channel& channel) noexcept = 0;
+  // Ends Memory::prepare_later.
+  virtual void on_prepared(void* owner, const Status& status) noexcept = 0;
+  // True to be called again at the next tick.
+  virtual bool on_tick() noexcept = 0;
+  // The transport as a whole has failed. The owner must close every channel.
+  virtual void on_fault(int error) noexcept = 0;
+
+ protected:
+  ~Events() = default;
+};
+
+template <class C, class Buffers>
+concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, SendOptions options, Rdma rdma,
+                             Buffers buffers, size_t count, int error) {
+  { channel.state() } -> std::same_as<State>;
+  // Sets receive buffers aside, if `count` more would be left over. Only that many frames may be sent to us.
+  { channel.reserve(count, count) } -> std::same_as<bool>;
+  channel.unreserve(count);
+
+  // A request that is turned down changes nothing, and Events::on_room follows.
+  { channel.send(bytes, body, cookie, options) } -> std::same_as<bool>;
+  // Returns how many of the bytes it took, which is all of them if takes_whole().
+  { channel.rdma(rdma, cookie, options) } -> std::same_as<std::optional<size_t>>;
+  { channel.takes_whole(rdma) } -> std::same_as<bool>;
+  // Lets this channel's peer read the buffers, until Buffers::conceal or their destruction.
+  { channel.expose(buffers) } -> std::same_as<bool>;
+  // Whether the next few requests will be taken.
+  { channel.make_ready() } -> std::same_as<bool>;
+  // The fast path of send(), for a whole frame of at most inline_limit() bytes when has_room().
+  channel.send_inline(bytes, cookie, options);
+
+  // Has all requests reported soon. If the peer's host is gone, the channel fails.
+  channel.ping();
+  // Whether every request has been reported, and whether they will be without a ping.
+  { channel.is_idle() } -> std::same_as<bool>;
+  { channel.will_be_idle() } -> std::same_as<bool>;
+  // Requests that have not finished fail with `error`, and Events::on_closed follows.
+  channel.close(error);
+};
+
+// The application's memory, as the transport sees it. `Buffers` holds what one transfer needs of it.
+template <class M, class Buffers>
+concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* pointer, Use use, size_t length,
+                            std::span<const Range> ranges, std::span<Range> out, uint64_t key) {
+  // Whether a descriptor can be used as it is, and whether it can be made so.
+  { M::is_current(pointer) } -> std::same_as<bool>;
+  { M::is_usable(pointer) } -> std::same_as<bool>;
+  { M::key_of(pointer, parts[0], use) } -> std::same_as<LocalKey>;
+  // Finds or makes keys. It fails only for memory that is not there. Other threads may run meanwhile.
+  { memory.prepare(buffers, parts, &pointer, use, length) } -> std::same_as<Status>;
+  // The same for Use::write, from within an event. If it returns false, Events::on_prepared follows.
+  { memory.prepare_later(buffers, parts, &pointer, length, pointer) } -> std::same_as<Result<bool>>;
+  { buffers.key(length) } -> std::same_as<LocalKey>;
+  // After IsChannel's expose(): fills in the ranges, and returns their number. Zero if it could not expose.
+  { buffers.describe(out) } -> std::same_as<size_t>;
+  // Runs the function if the ranges lie in regions that have the rights.
+  { memory.with_access(ranges, key, [] {}) } -> std::same_as<bool>;
+  // The transport's own key for a region that peers may access.
+  { memory.remote_key(key) } -> std::same_as<std::optional<uint32_t>>;
+};
+
+// progress() and prepare_to_sleep() take a handler, whose member type Owner is the final class of Events.
+// While its has_room() holds, they first offer it a frame or a finished request, in on_frame(channel, frame)
+// and on_sent(cookie). If that returns false they call the Owner instead, and then its after_slow_path().
+template <class T>
+concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
+    IsMemory<typename T::Memory, typename T::Buffers> &&
+    requires(T transport, typename T::Channel channel, SocketAddress address,
+             Events<typename T::Channel>& events, Handshake<typename T::Channel>& handshake, int number) {
+  { transport.open(address, events, handshake) } -> std::same_as<Status>;
+  { transport.bind(address) } -> std::same_as<Status>;
+  { transport.listen() } -> std::same_as<Status>;
+  // If it fails, the owner must close the channel.
+  { transport.connect(channel, address) } -> std::same_as<Status>;
+  // The longest frame that it receives.
+  { transport.frame_size() } -> std::same_as<size_t>;
+  { transport.now() } -> std::same_as<Milliseconds>;
+  transport.schedule_tick();
+  // Until there is work, after prepare_to_sleep(), or for at most so many milliseconds.
+  transport.sleep(number);
+  // Closes every channel at once, with this error.
+  transport.drop_all(number);
+};
+
+}  // namespace forkverbs::transport
