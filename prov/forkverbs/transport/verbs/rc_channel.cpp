@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "transport/verbs/rc_channel.hpp"
+
+#include "transport/verbs/rc_transport.hpp"
+
+namespace forkverbs::transport {
+namespace {
+
+constexpr size_t loan = SendRing::depth - SendRing::own_share;
+
+ibv_sge part_at(const void* start, size_t length, uint32_t key) noexcept {
+  return {reinterpret_cast<uintptr_t>(start), static_cast<uint32_t>(length), key};
+}
+
+}  // namespace
+
+bool Doorbell::defer(RcChannel& channel, const ibv_send_wr& request) noexcept {
+  if (count_ == deferred_.size()) return false;
+  if (channel_ != &channel) ring();
+  Deferred& copy = deferred_[count_];
+  copy.part = part_at(copy.bytes.data(), request.sg_list->length, 0);
+  std::memcpy(copy.bytes.data(), reinterpret_cast<const void*>(request.sg_list->addr), copy.part.length);
+  copy.request = request;
+  copy.request.sg_list = &copy.part;
+  if (count_ != 0) deferred_[count_ - 1].request.next = &copy.request;
+  ++count_;
+  channel_ = &channel;
+  return true;
+}
+
+void Doorbell::ring_with(RcChannel& channel, ibv_send_wr& request) noexcept {
+  const bool chains = channel_ == &channel;
+  if (chains) deferred_[count_ - 1].request.next = &request;
+  ring();
+  if (!chains) channel.post_now(request);
+}
+
+void Doorbell::ring() noexcept {
+  if (std::exchange(count_, 0) != 0) channel_->post_now(deferred_[0].request);
+}
+
+RcChannel::RcChannel(RcTransport& transport) noexcept : transport_{transport}, doorbell_{transport.doorbell_} {
+  ++transport.channel_count_;
+  transport.watch(*this);
+}
+
+bool RcChannel::reserve(size_t count, size_t left_over) noexcept {
+  if (!pool_->reserve(count, left_over)) return false;
+  reserved_ += count;
+  return true;
+}
+
+void RcChannel::unreserve(size_t count) noexcept {
+  pool_->unreserve(count);
+  reserved_ -= count;
+}
+
+bool RcChannel::make_ready() noexcept {
+  // The pieces of one transfer, and a frame after them.
+  return make_room(2 * max_parts) && find_buffer();
+}
+
+bool RcChannel::borrow_room() noexcept {
+  needs_attention_ = true;
+  if (allowance_ != SendRing::own_share || transport_.spare_completions_ < loan) {
+    is_blocked_ = true;
+    return false;
+  }
+  transport_.spare_completions_ -= loan;
+  allowance_ = SendRing::depth;
+  return true;
+}
+
+void RcChannel::return_room() noexcept {
+  if (allowance_ == SendRing::depth && ring_.size() < SendRing::own_share) {
+    allowance_ = SendRing::own_share;
+    transport_.spare_completions_ += loan;
+  }
+  needs_attention_ = allowance_ == SendRing::depth || is_broken_;
+}
+
+bool RcChannel::find_buffer() noexcept {
+  BouncePool& pool = transport_.bounce_pool_;
+  if (pool.has_free() || pool.try_to_grow(transport_.channel_count_, bounce_buffers_ == 0)) [[likely]]
+    return true;
+  enlist<RcChannel, Starved>(transport_.starved_, *this);
+  return false;
+}
+
+BouncePool::Buffer* RcChannel::take_buffer(const iovec& destination) noexcept {
+  if (!find_buffer()) return nullptr;
+  ++bounce_buffers_;
+  BouncePool::Buffer& buffer = transport_.bounce_pool_.take();
+  buffer.destination = destination;
+  return &buffer;
+}
+
+bool RcChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept {
+  if (!make_room()) return false;
+  const size_t length = head.size() + body.length;
+  const auto fill = [&](std::byte* frame, size_t body_length) {
+    std::memcpy(frame, head.data(), head.size());
+    gather(frame + head.size(), body.parts, body.offset, body_length);
+  };
+  if (length <= inline_limit_) {
+    std::array<std::byte, Doorbell::max_inline> frame;
+    fill(frame.data(), body.length);
+    send_inline({frame.data(), length}, cookie, options);
+    return true;
+  }
+
+  BouncePool::Buffer* buffer = take_buffer({});
+  if (buffer == nullptr) return false;
+  // Below this, a copy costs less than a second gather entry.
+  constexpr size_t shortest_gathered = 1024;
+  const bool gathers = body.key && body.length >= shortest_gathered;
+  fill(buffer->data, gathers ? 0 : body.length);
+  std::array<ibv_sge, 2> parts{part_at(buffer->data, gathers ? head.size() : length, buffer->key)};
+  if (gathers)
+    parts[1] = part_at(static_cast<std::byte*>(body.parts[0].iov_base) + body.offset, body.length, *body.key);
+  ibv_send_wr request;
+  describe_send(request, parts.data(), gathers ? 2 : 1, 0, options);
+  ring_.push(request, cookie, buffer, true);
+  post(request);
+  return true;
+}
+
+std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept {
+  if (!make_room()) return std::nullopt;
+  const size_t length = std::min(rdma.local.iov_len, rdma.local_key ? longest_rdma_ : rc_frame_size);
+  const bool is_inline = rdma.writes && length <= inline_limit_;
+  ibv_sge part = part_at(rdma.local.iov_base, length, rdma.local_key.value_or(0));
+  BouncePool::Buffer* buffer = nullptr;
+  if (!is_inline && !rdma.local_key && length != 0) {
+    buffer = take_buffer({rdma.local.iov_base, rdma.writes ? 0 : length});
+    if (buffer == nullptr) return std::nullopt;
+    if (rdma.writes) std::memcpy(buffer->data, rdma.local.iov_base, length);
+    part = part_at(buffer->data, length, buffer->key);
+  }
+  ibv_send_wr request;
+  // Some devices take a part of no bytes to mean 2 GiB.
+  describe_send(request, &part, length != 0 ? 1 : 0, is_inline ? IBV_SEND_INLINE : 0, {});
+  request.opcode = rdma.writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+  request.wr.rdma = {rdma.address, rdma.remote_key};
+  ring_.push(request, cookie, buffer, options.signalled || !is_inline);
+  post(request);
+  return length;
+}
+
+bool RcChannel::expose(RcBuffers& buffers) noexcept {
+  if (!buffers.uses_windows_ || !buffers.is_pinned()) return true;
+  buffers.lender_ = &windows_;
+  while (buffers.bound_ < buffers.part_count_) {
+    if (!make_room()) return false;
+    const auto window = windows_.take(transport_.domain_);
+    if (!window) return true;
+    const size_t part = buffers.bound_++;
+    buffers.windows_[part] = *window;
+    ibv_mw* mw = (*window)->get();
+    const uint32_t key = ibv_inc_rkey(mw->rkey);
+    const iovec& bytes = buffers.parts_[part];
+    ibv_send_wr request{.opcode = IBV_WR_BIND_MW};
+    request.bind_mw = {mw,
+                       key,
+                       {buffers.pins[part].get(), reinterpret_cast<uintptr_t>(bytes.iov_base), bytes.iov_len,
+                        IBV_ACCESS_REMOTE_READ}};
+    ring_.push(request, {}, nullptr, false);
+    post(request);
+    // Drivers read the old key as they post, and leave this to us.
+    mw->rkey = key;
+  }
+  return true;
+}
+
+// An empty write, which the peer's NIC acknowledges with no help from its process. A full ring needs none
+// to find a dead host, and it has one entry more for this.
+void RcChannel::ping() noexcept {
+  if (ring_.size() > allowance_ || is_broken_) return;
+  ibv_send_wr request{.opcode = IBV_WR_RDMA_WRITE};
+  ring_.push(request, {}, nullptr, true);
+  post(request);
+}
+
+Cookie RcChannel::retire(bool succeeded) noexcept {
+  const auto [cookie, buffer] = ring_.oldest();
+  ring_.pop();
+  if (buffer == nullptr) return cookie;
+  const iovec& to = buffer->destination;
+  if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer->data, to.iov_len);
+  transport_.bounce_pool_.release(*buffer);
+  --bounce_buffers_;
+  return cookie;
+}
+
+void RcChannel::mark_broken(int result) noexcept {
+  FV_WARN(FI_LOG_EP_DATA, "the device refused a send to %s (%s): the connection closes; see dmesg for the cause",
+          remote_.text().data(), error_text(post_error(result)));
+  // Nothing more may go, or the peer would see a gap, and a later completion would vouch for this request.
+  is_broken_ = needs_attention_ = true;
+  qp_.flush();
+  transport_.watch(*this);
+}
+
+void RcChannel::close(int error) noexcept {
+  if (state_ == State::closing) return;
+  doorbell_.ring();
+  // Its completion tells which unsignalled requests had finished.
+  if (!will_be_idle()) ping();
+  qp_.disconnect(id_);
+  id_ = {};
+  probe_ = {};
+  if (std::exchange(allowance_, 0) == SendRing::depth) transport_.spare_completions_ += loan;
+  state_ = State::closing;
+  error_ = error;
+  silent_ticks_ = 0;
+  transport_.begin_closing(*this);
+}
+
+void RcChannel::destroy_queue_pair() noexcept {
+  windows_.end_all();
+  qp_.destroy();
+  close_step_ = CloseStep::destroyed;
+}
+
+}  // namespace forkverbs::transport

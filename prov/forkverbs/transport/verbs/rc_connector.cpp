@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "transport/verbs/rc_connector.hpp"
+
+#include "base/settings.hpp"
+#include "transport/verbs/rc_transport.hpp"
+
+namespace forkverbs::transport {
+
+Status RcConnector::open(Handshake<RcChannel>& handshake) noexcept {
+  handshake_ = &handshake;
+  return events_.open();
+}
+
+Status RcConnector::bind(const SocketAddress& address) noexcept {
+  CmId listener;
+  FV_TRY_ASSIGN(listener, CmId::create(events_, nullptr, address.family()));
+  FV_TRY(listener.bind(address));
+  if (!listener.device_name().empty() && listener.device_name() != domain_.device().name()) {
+    FV_WARN(FI_LOG_EP_CTRL, "%s is not an address of %s: take both from one fi_info", address.text().data(),
+            domain_.device().name().c_str());
+    return fail(FI_EADDRNOTAVAIL);
+  }
+  if (is_listening_) FV_TRY(listener.listen(0));
+  listener_ = std::move(listener);
+  address_ = listener_.local_address();
+  return {};
+}
+
+Status RcConnector::listen() noexcept {
+  // A backlog of zero is the largest that the kernel allows.
+  if (!is_listening_) FV_TRY(listener_.listen(0));
+  is_listening_ = true;
+  return {};
+}
+
+Status RcConnector::start_resolving(CmId& id, RcChannel::EventOwner& owner, const SocketAddress& to) noexcept {
+  FV_TRY_ASSIGN(id, CmId::create(events_, &owner, to.family()));
+  transport_.expect_events();
+  return id.resolve_address(address_.with_port(0), to);
+}
+
+Status RcConnector::connect(RcChannel& channel, const SocketAddress& to) noexcept {
+  channel.remote_ = to;
+  return start_resolving(channel.id_, channel.own_events_, to);
+}
+
+// Gives the channel its queue pair, and returns our hello for it.
+Result<Greeting> RcConnector::prepare(RcChannel& channel) noexcept {
+  verbs::Device& device = domain_.device();
+  if (channel.id_.device_name() != device.name()) {
+    FV_WARN(FI_LOG_EP_CTRL, "%s is not reached through %s: open the domain on its network",
+            channel.remote_.text().data(), device.name().c_str());
+    return fail(FI_ENETUNREACH);
+  }
+  if (longest_rdma_ == 0) {
+    ibv_port_attr port{};
+    FV_TRY_ASSIGN(port, device.query_port(channel.id_.get()->port_num));
+    longest_rdma_ = std::clamp<size_t>(port.max_msg_sz, rc_frame_size, size_t{1} << 30);
+  }
+  channel.longest_rdma_ = longest_rdma_;
+  FV_TRY(transport_.create_queue_pair(channel));
+  return handshake_->hello_for(channel);
+}
+
+Status RcConnector::ask(RcChannel& channel) noexcept {
+  Greeting hello;
+  FV_TRY_ASSIGN(hello, prepare(channel));
+  channel.state_ = State::asking;
+  return channel.qp_.connect(channel.id_, hello.view());
+}
+
+Status RcConnector::finish_asking(RcChannel& channel, const CmEvent& event) noexcept {
+  FV_TRY(handshake_->on_answer(channel, event.data()));
+  FV_TRY(channel.qp_.finish_connect(channel.id_));
+  establish(channel);
+  return {};
+}
+
+void RcConnector::establish(RcChannel& channel) noexcept {
+  channel.state_ = State::established;
+  channel.silent_ticks_ = 0;
+  channel.probe_ = {};
+  channel.allowance_ = SendRing::own_share;
+  handshake_->on_established(channel);
+}
+
+void RcConnector::report(RcChannel& channel, Failure failure) noexcept {
+  if (channel.state_ == State::closing) return;
+  failure.silent_ticks = channel.silent_ticks_;
+  failure.host_answered = channel.host_answered_;
+  handshake_->on_failed(channel, failure);
+}
+
+void RcConnector::handle_events() noexcept {
+  while (auto event = events_.next_event()) {
+    transport_.expect_events();
+    if (const auto* owner = static_cast<RcChannel::EventOwner*>(event->owner)) {
+      owner->is_probe ? handle_probe_event(*owner->channel, *event)
+                      : handle_channel_event(*owner->channel, *event);
+    } else if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      handle_request(*event);
+    } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
+      listener_ = {};
+      transport_.break_down(FI_ENODEV);
+    }
+  }
+}
+
+void RcConnector::handle_request(CmEvent& event) noexcept {
+  const SocketAddress caller = event.request.peer_address();
+  Greeting refusal;
+  RcChannel* channel = handshake_->on_request(caller, event.data(), refusal);
+  if (channel == nullptr) {
+    const process::RdmaCoreSection section;
+    // It fails if the caller has withdrawn, which is no fault. Destroying the id rejects it anyway.
+    rdma_reject(event.request.get(), refusal.bytes.data(), static_cast<uint8_t>(refusal.size));
+    return;
+  }
+  channel->remote_ = caller;
+  channel->id_ = std::move(event.request);
+  channel->id_.set_owner(&channel->own_events_);
+  channel->state_ = State::accepting;
+  const Status status = prepare(*channel).and_then(
+      [&](const Greeting& hello) { return channel->qp_.accept(channel->id_, event.parameters, hello.view()); });
+  if (!status) report(*channel, {.error = -status.error()});
+}
+
+void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event) noexcept {
+  // The InfiniBand CM's reason for rejecting a request to a port that nobody listens on. The others pass,
+  // such as a full backlog or a stale queue pair number.
+  constexpr int nobody_listens = 8;
+  Status status;
+  switch (event.type) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED: status = channel.id_.resolve_route(); break;
+    case RDMA_CM_EVENT_ROUTE_RESOLVED: status = ask(channel); break;
+    case RDMA_CM_EVENT_CONNECT_RESPONSE: status = finish_asking(channel, event); break;
+    case RDMA_CM_EVENT_ESTABLISHED:
+      // Its first frame may have come sooner.
+      if (channel.state_ == State::accepting) establish(channel);
+      break;
+    case RDMA_CM_EVENT_TIMEWAIT_EXIT: break;
+    case RDMA_CM_EVENT_REJECTED:
+      return report(channel, {FI_ECONNREFUSED, event.status == nobody_listens, event.data()});
+    default: return report(channel, {.error = event.error()});
+  }
+  if (!status) report(channel, {.error = -status.error(), .is_final = status.error() != -FI_EADDRINUSE});
+}
+
+// A peer that computes for minutes answers no request, and neither does a host that is gone. A second
+// request, to a port that nobody can listen on, tells them apart: a live kernel rejects it at once.
+void RcConnector::tick(RcChannel& channel) noexcept {
+  const size_t timeout = settings.peer_timeout * ticks_per_second;
+  if (channel.silent_ticks_ >= timeout) return report(channel, {.error = FI_ETIMEDOUT, .is_final = true});
+  const size_t patience = std::min<size_t>(size_t{2} * ticks_per_second, timeout / 2);
+  if (channel.state_ == State::resolving || channel.silent_ticks_ < patience || channel.probe_) return;
+  if (!start_resolving(channel.probe_, channel.probe_events_, channel.remote_.with_port(0)))
+    channel.probe_ = {};
+}
+
+void RcConnector::handle_probe_event(RcChannel& channel, const CmEvent& event) noexcept {
+  // No RC queue pair has this number, so the peer cannot take the probe for a stale copy of a connection.
+  rdma_conn_param nobody{.qp_num = 1};
+  const auto ask_nobody = [&] { return rdma_connect(channel.probe_.get(), &nobody); };
+  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED && channel.probe_.resolve_route()) return;
+  if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED && verbs::control_call("probe a peer", ask_nobody)) return;
+  if (event.type == RDMA_CM_EVENT_REJECTED) {
+    channel.silent_ticks_ = 0;
+    channel.host_answered_ = true;
+  }
+  channel.probe_ = {};
+}
+
+}  // namespace forkverbs::transport

@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "transport/verbs/rc_memory.hpp"
+
+#include "transport/verbs/rc_pools.hpp"
+
+namespace forkverbs::transport {
+
+static_assert(max_parts == memory::TransferPins::max_parts);
+
+std::optional<Windows::Window> Windows::take(core::Domain& domain) noexcept {
+  const auto allocate = [&]() -> Status {
+    verbs::MemoryWindow window;
+    FV_TRY_ASSIGN(window, domain.pd().create_window());
+    free_.push_back(std::move(window));
+    return {};
+  };
+  if (free_.empty() && !catching(allocate)) return std::nullopt;
+  lent_.splice(lent_.begin(), free_, free_.begin());
+  return lent_.begin();
+}
+
+void Windows::give_back(Window window, std::optional<uint32_t> invalidated) noexcept {
+  constexpr size_t most_free = 64;
+  if (*window && invalidated == (*window)->rkey && free_.size() < most_free) {
+    free_.splice(free_.begin(), lent_, window);
+  } else {
+    lent_.erase(window);
+  }
+}
+
+void Windows::end_all() noexcept {
+  free_.clear();
+  for (verbs::MemoryWindow& window : lent_) window.reset();
+}
+
+bool RcBuffers::is_pinned() noexcept {
+  for (size_t i = 0; i < part_count_; ++i) {
+    if (!pins[i]) return false;
+  }
+  return true;
+}
+
+size_t RcBuffers::describe(std::span<Range> ranges) noexcept {
+  if (uses_windows_ ? bound_ != part_count_ : !is_pinned()) return 0;
+  for (size_t i = 0; i < part_count_; ++i) {
+    ranges[i] = {reinterpret_cast<uintptr_t>(parts_[i].iov_base), parts_[i].iov_len,
+                 uses_windows_ ? (*windows_[i])->rkey : pins[i].get()->rkey};
+  }
+  return part_count_;
+}
+
+Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
+                           size_t length) noexcept {
+  using Pins = memory::TransferPins::Use;
+  const bool exposes = use == Use::expose;
+  const auto fits_window = [](const iovec& part) { return part.iov_len <= Windows::max_length; };
+  buffers.uses_windows_ = exposes && domain_.pd().has_windows() && std::ranges::all_of(parts, fits_window);
+  const Pins exposure = buffers.uses_windows_ ? Pins::bind : Pins::expose;
+  buffers.pins.begin(exposes ? exposure : (use == Use::write ? Pins::write : Pins::read), length);
+
+  for (size_t i = 0; i < parts.size(); ++i) {
+    void* descriptor = descriptors != nullptr ? descriptors[i] : nullptr;
+    if (descriptor != nullptr) FV_TRY(core::Mr::of(descriptor)->make_current());
+    if (parts[i].iov_len == 0) continue;
+    const size_t index = buffers.part_count_++;
+    const iovec& part = buffers.parts_[index] = parts[i];
+    // A region's own remote key would let the peer reach all of it, for good.
+    if (!exposes || buffers.uses_windows_) buffers.region_keys_[index] = key_of(descriptor, part, use);
+    if (buffers.region_keys_[index]) {
+      // Binding may have to wait, and a region cannot be deregistered under a window.
+      if (exposes) buffers.pins[index] = core::Mr::of(descriptor)->lease().share();
+    } else if (exposes || part.iov_len > rc_frame_size) {
+      FV_TRY(buffers.pins.want(domain_.cache(), index, part));
+    }
+  }
+  return {};
+}
+
+Status RcMemory::prepare(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
+                         size_t length) noexcept {
+  FV_TRY(find_keys(buffers, parts, descriptors, use, length));
+  if (!buffers.pins.has_missing()) return {};
+  return domain_.unguarded([&] { return buffers.pins.pin_missing(domain_.cache(), buffers.iov()); });
+}
+
+Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors,
+                                     size_t length, void* owner) noexcept {
+  FV_TRY(find_keys(buffers, parts, descriptors, Use::write, length));
+  if (!buffers.pins.has_missing()) return true;
+  buffers.events_ = events_;
+  buffers.owner_ = owner;
+  buffers.buffers = buffers.iov();
+  buffers.finish = [](core::PinRequest& request, const Status& status) noexcept {
+    auto& pinned = static_cast<RcBuffers&>(request);
+    pinned.events_->on_prepared(pinned.owner_, status);
+  };
+  domain_.pin_soon(buffers);
+  return false;
+}
+
+// Registering an inherited region again also proves that its memory is still there.
+const core::Mr* RcMemory::remote_region(uint64_t key) noexcept {
+  core::Mr* region = domain_.regions().find(key);
+  return region != nullptr && region->is_remote() && region->make_current() ? region : nullptr;
+}
+
+std::optional<uint32_t> RcMemory::remote_key(uint64_t key) noexcept {
+  const std::lock_guard guard{domain_.regions().lock()};
+  const core::Mr* region = remote_region(key);
+  return region != nullptr ? std::optional{region->rkey()} : std::nullopt;
+}
+
+}  // namespace forkverbs::transport

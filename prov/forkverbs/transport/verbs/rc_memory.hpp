@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+
+#include "core/mr.hpp"
+#include "transport/transport.hpp"
+
+// How the RC transport reaches the application's memory: regions, cached registrations and memory windows.
+namespace forkverbs::transport {
+
+class RcChannel;
+
+// One channel's type 2 memory windows. Each lets that channel's peer read one buffer, until its transfer
+// ends. Soft-RoCE cannot destroy a queue pair that has a window bound, so they go before the queue pair.
+class Windows {
+ public:
+  using Window = std::list<verbs::MemoryWindow>::iterator;
+  // The longest buffer that mlx5 binds.
+  static constexpr size_t max_length = size_t{1} << 31;
+
+  // An unbound window. Nothing if the device or the host has run out.
+  std::optional<Window> take(core::Domain& domain) noexcept;
+  // A window that the peer has not invalidated is destroyed, which ends it as surely.
+  void give_back(Window window, std::optional<uint32_t> invalidated) noexcept;
+  // Those that are lent must still be given back.
+  void end_all() noexcept;
+
+ private:
+  std::list<verbs::MemoryWindow> free_;
+  std::list<verbs::MemoryWindow> lent_;
+};
+
+// The keys of one transfer's buffers, and whatever keeps them valid.
+class RcBuffers : private core::PinRequest {
+ public:
+  RcBuffers() noexcept {}
+  ~RcBuffers() { conceal(std::nullopt); }
+
+  // Without the empty parts.
+  IovList iov() const noexcept { return {parts_.data(), part_count_}; }
+  LocalKey key(size_t part) noexcept { return pins[part] ? pins[part].get()->lkey : region_keys_[part]; }
+
+  size_t describe(std::span<Range> ranges) noexcept;
+  // Whether the peer should invalidate the key of the one range, when it has finished.
+  bool wants_invalidation() const noexcept { return bound_ == 1 && part_count_ == 1; }
+  // Ends the peer's right to read.
+  void conceal(std::optional<uint32_t> invalidated) noexcept {
+    while (bound_ != 0) lender_->give_back(windows_[--bound_], invalidated);
+  }
+
+ private:
+  friend class RcChannel;
+  friend class RcMemory;
+
+  bool is_pinned() noexcept;
+
+  uint8_t part_count_ = 0;
+  bool uses_windows_ = false;
+  uint8_t bound_ = 0;
+  std::array<iovec, max_parts> parts_;
+  std::array<LocalKey, max_parts> region_keys_;
+  std::array<Windows::Window, max_parts> windows_;
+  Windows* lender_;
+  // While pinning is put off.
+  Events<RcChannel>* events_;
+  void* owner_;
+};
+
+class RcMemory {
+ public:
+  explicit RcMemory(core::Domain& domain) noexcept : domain_{domain} {}
+  void report_to(Events<RcChannel>& events) noexcept { events_ = &events; }
+
+  static bool is_current(void* descriptor) noexcept {
+    return descriptor == nullptr || core::Mr::of(descriptor)->is_current();
+  }
+  // A descriptor is looked at even where the NIC needs none, since its inherited memory may be gone.
+  static bool is_usable(void* descriptor) noexcept {
+    return descriptor == nullptr || core::Mr::of(descriptor)->make_current();
+  }
+  // For a usable descriptor.
+  static LocalKey key_of(void* descriptor, const iovec& part, Use use) noexcept {
+    constexpr std::array<int, 3> access_for{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND};
+    const core::Mr* region = core::Mr::of(descriptor);
+    const bool serves = region != nullptr && region->device_allows(access_for[static_cast<size_t>(use)]) &&
+                        region->covers(reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len);
+    return serves ? LocalKey{region->lkey()} : std::nullopt;
+  }
+
+  Status prepare(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
+                 size_t length) noexcept;
+  Result<bool> prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, size_t length,
+                             void* owner) noexcept;
+
+  template <class Function>
+  bool with_access(std::span<const Range> ranges, uint64_t rights, Function function) noexcept {
+    const std::lock_guard guard{domain_.regions().lock()};
+    for (const Range& range : ranges) {
+      const core::Mr* region = remote_region(range.key);
+      if (region == nullptr || !region->allows(rights) || !region->covers(range.address, range.length))
+        return false;
+    }
+    function();
+    return true;
+  }
+  std::optional<uint32_t> remote_key(uint64_t key) noexcept;
+  uint16_t key_generation() const noexcept { return domain_.regions().generation(); }
+
+ private:
+  Status find_keys(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
+                   size_t length) noexcept;
+  const core::Mr* remote_region(uint64_t key) noexcept;
+
+  core::Domain& domain_;
+  Events<RcChannel>* events_ = nullptr;
+};
+
+}  // namespace forkverbs::transport

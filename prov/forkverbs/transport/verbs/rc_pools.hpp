@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+#include <forward_list>
+
+#include "base/clock.hpp"
+#include "core/domain.hpp"
+#include "memory/pinned_block.hpp"
+
+// The pinned buffers that an endpoint's channels share. Their bookkeeping is outside them, since a child
+// reads the buffers themselves as zeros.
+namespace forkverbs::transport {
+
+// The longest frame: 8 KiB of payload, and room for any head.
+inline constexpr size_t rc_frame_size = 8192 + 128;
+
+// A shared receive queue, which always has a buffer posted for each that its channels have reserved.
+class ReceivePool {
+ public:
+  static constexpr size_t max_slots = 2048;
+
+  struct Slot {
+    ibv_recv_wr request;
+    ibv_sge buffer;
+    ReceivePool* pool;
+    bool came_back;
+
+    const std::byte* data() const noexcept { return reinterpret_cast<const std::byte*>(buffer.addr); }
+    // Slots go back to the device in chains, for one doorbell.
+    void release() noexcept {
+      came_back = true;
+      request.next = std::exchange(pool->unposted_, &request);
+      if (++pool->unposted_count_ >= chain_length) pool->post();
+    }
+  };
+
+  explicit ReceivePool(core::Domain& domain) noexcept : domain_{domain} {}
+  Status create() noexcept;
+  ibv_srq* srq() const noexcept { return srq_.get(); }
+  const verbs::AsyncMarks& marks() const noexcept { return marks_; }
+
+  // A slot's address is its work request's id, which is therefore even.
+  static Slot& slot_of(const ibv_wc& completion) noexcept {
+    return *reinterpret_cast<Slot*>(completion.wr_id);
+  }
+
+  // Each channel needs a few slots for good, and the busy ones must be able to reserve more.
+  bool takes_channels() const noexcept {
+    return channels_ < capacity_ / 5 && reserved_ + chain_length <= capacity_;
+  }
+  void add_channel() noexcept { ++channels_; }
+  // A queue pair that ends in mid-frame may never give its slot back, so this also looks for lost slots.
+  void remove_channel(size_t reserved) noexcept;
+
+  bool reserve(size_t count, size_t left_over) noexcept;
+  void unreserve(size_t count) noexcept { reserved_ -= count; }
+
+ private:
+  static constexpr size_t chain_length = 16;
+  static constexpr size_t block_slots = 64;
+  struct Block {
+    memory::PinnedBlock memory;
+    std::array<Slot, block_slots> slots;
+  };
+
+  void post() noexcept;
+  Status provide(size_t slots) noexcept;
+
+  ibv_recv_wr* unposted_ = nullptr;
+  size_t unposted_count_ = 0;
+  size_t posted_since_audit_ = 0;
+  // A chain that waits to be posted serves no channel.
+  size_t reserved_ = chain_length;
+  size_t slot_count_ = 0;
+  size_t lost_slots_ = 0;
+  size_t capacity_ = 0;
+  size_t channels_ = 0;
+  Milliseconds next_try_ = 0;
+  core::Domain& domain_;
+  std::forward_list<Block> blocks_;
+  verbs::AsyncMarks marks_;
+  verbs::Srq srq_;
+};
+
+// Buffers for what is too long to go inline, and is not registered.
+class BouncePool {
+ public:
+  struct Buffer {
+    std::byte* data;
+    uint32_t key;
+    // Of a read: where its bytes belong. Otherwise it is empty.
+    iovec destination;
+    Buffer* next;
+  };
+
+  explicit BouncePool(core::Domain& domain) noexcept : domain_{domain} {}
+  // Pins the first buffers now, so that sending works even if no more can be pinned.
+  Status create() noexcept;
+
+  bool has_free() const noexcept { return free_ != nullptr; }
+  // `channels` sets how far the pool may grow, except for a channel's first buffer: peers that take
+  // nothing for a while must not stop the sends to others.
+  [[gnu::cold]] bool try_to_grow(size_t channels, bool is_first) noexcept;
+  Buffer& take() noexcept { return *std::exchange(free_, free_->next); }
+  void release(Buffer& buffer) noexcept { buffer.next = std::exchange(free_, &buffer); }
+
+ private:
+  static constexpr size_t block_buffers = 32;
+  struct Block {
+    memory::PinnedBlock memory;
+    std::array<Buffer, block_buffers> buffers;
+  };
+
+  Status grow() noexcept;
+
+  Buffer* free_ = nullptr;
+  size_t buffer_count_ = 0;
+  Milliseconds next_try_ = 0;
+  core::Domain& domain_;
+  std::forward_list<Block> blocks_;
+};
+
+}  // namespace forkverbs::transport
