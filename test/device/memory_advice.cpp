@@ -109,7 +109,7 @@ class OtherLibrary {
   }
 
   Registration pin(void* start, size_t size) const {
-    Registration made{ibv_reg_mr(pd_.get(), start, size, IBV_ACCESS_LOCAL_WRITE), ibv_dereg_mr};
+    Registration made{ibv_reg_mr(pd_.get(), start, size, int{IBV_ACCESS_LOCAL_WRITE}), ibv_dereg_mr};
     require(made != nullptr, "ibv_reg_mr");
     return made;
   }

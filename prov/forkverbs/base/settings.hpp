@@ -31,6 +31,8 @@ struct Settings {
   size_t close_timeout = 60;
   // Bytes of unexpected payload that an RDM endpoint keeps before senders must hold their own.
   size_t unexpected_limit = size_t{64} << 20;
+  // libfabric's own FI_AV_REMOVE_CLEANUP.
+  bool av_remove_cleanup = false;
 
   // libfabric's own FI_MR_CACHE_* settings.
   bool cache_enabled = true;

@@ -57,12 +57,18 @@ Result<fi_addr_t> Av::add(const RawAddress& address) noexcept {
   const process::ControlSection section;
   const Domain::Locked guard{domain()};
   return catching([&]() -> Result<fi_addr_t> {
-    while (at(first_free_) != nullptr) ++first_free_;
-    if (first_free_ == entries_.size()) entries_.emplace_back();
-    const auto [found, is_new] = indexes_.try_emplace(codec_.identity(address), first_free_);
+    if (free_.empty()) {
+      // Removing cannot fail, so there is always room to list every slot as free.
+      free_.reserve(std::bit_ceil(entries_.size() + 1));
+      entries_.emplace_back();
+      free_.push_back(entries_.size() - 1);
+    }
+    const auto [found, is_new] = indexes_.try_emplace(codec_.identity(address), free_.front());
     const fi_addr_t index = found->second;
     ++entries_[index].insertions;
     if (is_new) {
+      std::ranges::pop_heap(free_, std::greater{});
+      free_.pop_back();
       entries_[index].address = address;
       for (Listener& listener : listeners_) listener.address_added(index, address);
     }
@@ -121,7 +127,8 @@ int Av::remove(const fi_addr_t* indexes, size_t count, uint64_t flags) noexcept 
       result = -FI_EINVAL;
     } else if (Slot& slot = entries_[index]; --slot.insertions == 0) {
       indexes_.erase(codec_.identity(slot.address));
-      first_free_ = std::min<size_t>(first_free_, index);
+      free_.push_back(index);
+      std::ranges::push_heap(free_, std::greater{});
       for (Listener& listener : listeners_) listener.address_removed(index, slot.address);
     }
   }

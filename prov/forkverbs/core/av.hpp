@@ -67,8 +67,8 @@ class Av final : public Object<fid_av, FI_CLASS_AV> {
   Use<Domain> domain_;
   const AddressCodec& codec_;
   std::vector<Slot> entries_;
-  // No slot below this one is free.
-  size_t first_free_ = 0;
+  // A heap of the free slots, since FI_AV_TABLE must hand out the lowest.
+  std::vector<fi_addr_t> free_;
   std::unordered_map<RawAddress, fi_addr_t, Hash> indexes_;
   boost::intrusive::list<Listener, boost::intrusive::constant_time_size<false>> listeners_;
 };

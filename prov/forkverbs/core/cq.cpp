@@ -53,8 +53,8 @@ bool Cq::grow() noexcept {
   return true;
 }
 
-void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow) noexcept {
-  entries_.push() = {.fields = entry, .source = overflow, .error = error, .provider_error = provider_error};
+void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow, fi_addr_t source) noexcept {
+  entries_.push() = {entry, source, static_cast<uint64_t>(error), provider_error, overflow};
   wake_sleepers();
 }
 
@@ -64,7 +64,7 @@ void Cq::fail_unknown_source(const fi_cq_tagged_entry& entry, const SocketAddres
     return;
   }
   unknown_senders_.push() = sender;
-  entries_.push() = {.fields = entry, .source = 0, .error = FI_EADDRNOTAVAIL, .provider_error = -1};
+  entries_.push() = {entry, FI_ADDR_NOTAVAIL, FI_EADDRNOTAVAIL, -1};
   wake_sleepers();
 }
 
@@ -74,9 +74,13 @@ ssize_t Cq::read_error(fi_cq_err_entry* buffer, uint64_t /*flags*/) noexcept {
   const Completion& next = entries_.front();
   const bool has_sender = next.provider_error < 0;
   std::memcpy(buffer, &next.fields, sizeof next.fields);
-  buffer->olen = next.source;
-  buffer->err = next.error;
-  buffer->prov_errno = has_sender ? 0 : next.provider_error;
+  buffer->olen = next.overflow;
+  buffer->err = static_cast<int>(next.error);
+  buffer->prov_errno = has_sender ? 0 : static_cast<int>(next.provider_error);
+  // libfabric 1.20 appended src_addr, which older headers lack.
+  constexpr size_t source_offset = offsetof(fi_cq_err_entry, err_data_size) + sizeof(size_t);
+  if (FI_VERSION_GE(domain().fabric().api_version, FI_VERSION(1, 20)))
+    std::memcpy(reinterpret_cast<std::byte*>(buffer) + source_offset, &next.source, sizeof next.source);
   entries_.pop();
   ++spare_;
 

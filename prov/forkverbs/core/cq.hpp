@@ -34,13 +34,13 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   void unreserve(size_t count = 1) noexcept { spare_ += count; }
 
   void complete(const fi_cq_tagged_entry& entry, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept {
-    entries_.push() = {.fields = entry, .source = source, .error = 0, .provider_error = 0};
+    entries_.push() = {.fields = entry, .source = source};
     wake_sleepers();
   }
 
   // `error` is positive. `provider_error` is an ibv_wc_status, or zero.
   [[gnu::cold]] void fail(const fi_cq_tagged_entry& entry, int error, int provider_error = 0,
-                          size_t overflow = 0) noexcept;
+                          size_t overflow = 0, fi_addr_t source = FI_ADDR_NOTAVAIL) noexcept;
 
   // FI_SOURCE_ERR: the receive is whole, but its sender is not in the address vector.
   [[gnu::cold]] void fail_unknown_source(const fi_cq_tagged_entry& entry,
@@ -88,10 +88,12 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
  private:
   struct Completion {
     fi_cq_tagged_entry fields;
-    // For an error, the bytes that did not fit.
     fi_addr_t source;
-    int error;
-    int provider_error;
+    // Packed, so that a completion fills one cache line.
+    uint64_t error : 14;
+    int64_t provider_error : 8;
+    // The bytes that did not fit.
+    uint64_t overflow : 42;
   };
 
   template <class S>

@@ -9,6 +9,13 @@
 namespace forkverbs::core {
 namespace {
 
+// Under the control lock. It is never destroyed, since we can be called after static destruction.
+List<Domain>& all_domains() noexcept {
+  alignas(List<Domain>) static std::array<std::byte, sizeof(List<Domain>)> storage;
+  static auto* const domains = new (storage.data()) List<Domain>;
+  return *domains;
+}
+
 std::string_view device_name(const fi_info& info) noexcept {
   constexpr std::string_view datagram_suffix = "-dgram";
   std::string_view name = info.domain_attr->name;
@@ -60,6 +67,7 @@ Domain::Domain(Fabric& fabric, Info info, void* context)
       regions_{endpoint_type() == FI_EP_RDM ? KeyKind::lasting : KeyKind::hardware} {
   ops = &domain_operations;
   mr = &registration_operations;
+  all_domains().push_back(*this);
 }
 
 Status Domain::build() {
@@ -104,9 +112,14 @@ void Domain::abandon_inherited() noexcept {
   live_.reset();
 }
 
-void Domain::progress_siblings(const Member& closing) noexcept {
-  for (Member& member : members_[static_cast<size_t>(Member::Stage::endpoint)]) {
-    if (&member != &closing) member.progress_for_sibling();
+void Domain::progress_all_but(const Member& closing) noexcept {
+  const process::ControlSection section;
+  for (Domain& domain : all_domains()) {
+    if (&domain != this && (!domain.thread_safe_ || !domain.is_current())) continue;
+    const Locked guard{domain};
+    for (Member& member : domain.members_[static_cast<size_t>(Member::Stage::endpoint)]) {
+      if (&member != &closing) member.progress_for_sibling();
+    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/intrusive.hpp"
 #include "core/fabric.hpp"
 #include "core/info.hpp"
 #include "core/mr_table.hpp"
@@ -53,7 +54,7 @@ class Member : public boost::intrusive::list_base_hook<> {
 };
 
 // The unit of locking and of revival.
-class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
+class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
  public:
   // Guards a call under FI_THREAD_SAFE, and every cold call.
   class Locked {
@@ -128,8 +129,8 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN> {
   memory::ProtectionDomain& pd() const noexcept { return *live_->pd; }
   memory::Cache& cache() const noexcept { return *live_->cache; }
 
-  // Call it inside either guard.
-  void progress_siblings(const Member& closing) noexcept;
+  // Drives this domain's other endpoints, and those of every domain that any thread may use. Hold no lock.
+  void progress_all_but(const Member& closing) noexcept;
 
   // Runs a slow call inside either guard, with the guard let go, so that other threads and forks go on.
   template <class Call>

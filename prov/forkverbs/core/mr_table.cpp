@@ -20,11 +20,11 @@ Mr* MrTable::find(uint64_t lasting_key) const noexcept {
   return region != nullptr && region->key == lasting_key ? region : nullptr;
 }
 
-bool MrTable::contains(const Mr* region) noexcept {
+std::unordered_set<const void*> MrTable::descriptors() {
   const std::lock_guard guard{lock_};
-  bool is_open = false;
-  regions_.for_each([&](const Mr& each) { is_open |= &each == region; });
-  return is_open;
+  std::unordered_set<const void*> all{regions_.size()};
+  regions_.for_each([&](const Mr& region) { all.insert(region.mem_desc); });
+  return all;
 }
 
 bool MrTable::empty() noexcept {

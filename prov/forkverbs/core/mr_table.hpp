@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include <unordered_set>
+
 #include "base/id_table.hpp"
 #include "base/result.hpp"
 #include "process/locks.hpp"
@@ -50,9 +52,8 @@ class MrTable {
   void erase(uint32_t slot) noexcept { regions_.erase(slot); }
   Mr* find(uint64_t lasting_key) const noexcept;
 
-  // Whether a region that may have been closed is still open. It is not read.
-  bool contains(const Mr* region) noexcept;
-
+  // Those of the regions that are open. May throw std::bad_alloc.
+  std::unordered_set<const void*> descriptors();
   bool empty() noexcept;
   void abandon() noexcept;
 

@@ -24,7 +24,6 @@ class UnexpectedQueue {
   };
 
   bool empty() const noexcept { return size_ == 0; }
-  Entry& oldest() noexcept { return by_age_.front(); }
 
   void push(Entry& entry) noexcept {
     by_age_.push_back(entry);

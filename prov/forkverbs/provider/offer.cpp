@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "provider/abi.hpp"
-#include "rdm/limits.hpp"
+#include "protocol/limits.hpp"
 
 namespace forkverbs::provider {
 namespace {
@@ -122,9 +122,9 @@ Answer<Offer> rdm_offer(const Port& port) {
         port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
   }
   Offer offer = common_offer(port, FI_EP_RDM);
-  offer.max_tx_size = offer.max_rx_size = rdm::max_transmits;
-  offer.max_tx_iov = offer.max_rx_iov = rdm::max_parts;
-  offer.max_inject_size = rdm::max_inject;
+  offer.max_tx_size = offer.max_rx_size = protocol::max_transmits;
+  offer.max_tx_iov = offer.max_rx_iov = protocol::max_parts;
+  offer.max_inject_size = protocol::max_inject;
 
   Attributes& all = offer.attributes;
   all.caps = message_caps | rma_caps | FI_TAGGED | FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE |
@@ -133,15 +133,15 @@ Answer<Offer> rdm_offer(const Port& port) {
                         FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE,
             .msg_order = rdm_order,
             .inject_size = offer.max_inject_size,
-            .size = rdm::default_transmits,
+            .size = protocol::default_transmits,
             .iov_limit = offer.max_tx_iov,
-            .rma_iov_limit = rdm::wire::max_ranges};
+            .rma_iov_limit = protocol::max_parts};
   all.rx = {.op_flags = FI_COMPLETION | FI_MULTI_RECV,
             .msg_order = rdm_order,
-            .size = rdm::default_transmits,
+            .size = protocol::default_transmits,
             .iov_limit = offer.max_rx_iov};
   all.ep.protocol = rdm_protocol;
-  all.ep.max_msg_size = rdm::wire::max_message;
+  all.ep.max_msg_size = protocol::max_message;
   all.ep.max_order_raw_size = all.ep.max_order_war_size = all.ep.max_order_waw_size = all.ep.max_msg_size;
   all.ep.mem_tag_format = any_tag_format;
   all.domain.control_progress = all.domain.data_progress = FI_PROGRESS_MANUAL;

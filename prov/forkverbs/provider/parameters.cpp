@@ -127,6 +127,13 @@ class Reader {
         values.cache_max_count != 0 && (monitor == nullptr || !equal_in_any_case(monitor, "disabled"));
   }
 
+  // libfabric's spellings of true.
+  void read_cleanup() {
+    const char* value = std::getenv("FI_AV_REMOVE_CLEANUP");
+    for (const char* word : {"1", "true", "yes", "on"})
+      read_.values.av_remove_cleanup |= value != nullptr && equal_in_any_case(value, word);
+  }
+
  private:
   static bool is_set(const Variable& variable) noexcept {
     return variable.value != nullptr && *variable.value != '\0';
@@ -172,6 +179,7 @@ ReadSettings read_settings(const FindSetting& find) {
   for (const Name& name : names) reader.read(name, find(name.name));
   for (const Number& number : numbers) reader.read(number, find(number.name));
   reader.read_cache();
+  reader.read_cleanup();
   return reader.take();
 }
 

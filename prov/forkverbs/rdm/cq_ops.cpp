@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "core/direct_read.hpp"
+#include "protocol/native/progress.hpp"
 #include "rdm/endpoint.hpp"
-#include "rdm/progress.hpp"
 
 namespace forkverbs::rdm {
 namespace {
@@ -63,7 +63,7 @@ inline ssize_t Endpoint::read(core::Cq& cq, void* buffer, size_t count) noexcept
   if (!cq.is_empty() || cq.sources().empty() || buffer == nullptr) [[unlikely]]
     return read_in_general(cq, buffer, count);
   ReaderSink<Format> sink{cq, buffer, count};
-  static_cast<Endpoint&>(*cq.sources().front()).engine_->progress(sink);
+  static_cast<Endpoint&>(*cq.sources().front()).worker_->progress(sink);
   if (sink.taken() == 0) return cq.read_queued<Format>(buffer, count);
   cq.unreserve(sink.taken());
   return static_cast<ssize_t>(sink.taken());

@@ -2,10 +2,12 @@
 #include "rdm/endpoint.hpp"
 
 #include "base/settings.hpp"
+#include "memory/address_space.hpp"
 
 namespace forkverbs::rdm {
 namespace {
 
+using protocol::Reporter;
 using Locked = core::Domain::Locked;
 
 bool reports_strangers(const fi_info& info) noexcept {
@@ -23,8 +25,7 @@ bool uses_direction(const fi_info& info, uint64_t direction) noexcept {
 Endpoint::Endpoint(core::Domain& domain, core::Info given, const SocketAddress& address,
                    void* context) noexcept
     : core::Endpoint{domain, std::move(given), fid_operations, context},
-      ignored_source_{(info().caps & FI_DIRECTED_RECV) != 0 ? 0 : any_source},
-      transmit_limit_{std::clamp(info().tx_attr->size, default_transmits, max_transmits)},
+      ignored_source_{(info().caps & FI_DIRECTED_RECV) != 0 ? 0 : match::any_source},
       inbox_{reporter_, reports_strangers(info())},
       address_{address} {
   ops = &endpoint_operations;
@@ -35,7 +36,7 @@ Endpoint::Endpoint(core::Domain& domain, core::Info given, const SocketAddress& 
 Endpoint::~Endpoint() {
   detach();
   reporter_.set_mode(Reporter::Mode::closing);
-  engine_.reset();
+  worker_.reset();
   inbox_.fail_all(FI_ECANCELED);
 }
 
@@ -46,12 +47,29 @@ void Endpoint::for_each_pollable(Visit visit) {
   reporter_.for_each_counter(visit);
 }
 
+// In a child, cancels the receives whose regions it has closed or unmapped. The rest forget theirs, which it
+// may yet close, and so pin nothing before a message needs that. May throw std::bad_alloc.
+void Endpoint::let_go_of_regions() {
+  if (inbox_.is_empty()) return;
+  const auto open_regions = domain().regions().descriptors();
+  inbox_.for_each_posted([&](protocol::Receive& receive) {
+    for (size_t i = 0; i < receive.part_count; ++i) {
+      const void* descriptor = std::exchange(receive.descriptors[i], nullptr);
+      if (descriptor == nullptr || receive.parts[i].iov_len == 0) continue;
+      const auto bytes = memory::Range::of(receive.parts[i].iov_base, receive.parts[i].iov_len);
+      if (!open_regions.contains(descriptor) || !bytes ||
+          !memory::is_fully_mapped(bytes->rounded_out(memory::base_page_size())))
+        return inbox_.fail_posted(receive, FI_ECANCELED);
+    }
+  });
+}
+
 Status Endpoint::build() {
-  engine_.reset();
-  inbox_.let_go_of_regions(domain().regions());
-  auto engine = std::make_unique<Engine>(domain(), reporter_, inbox_);
-  FV_TRY(engine->open(address_));
-  engine_ = std::move(engine);
+  worker_.reset();
+  let_go_of_regions();
+  auto worker = std::make_unique<protocol::native::Worker>(domain(), reporter_, inbox_);
+  FV_TRY(worker->open(address_));
+  worker_ = std::move(worker);
   return is_enabled_ ? start() : Status{};
 }
 
@@ -60,12 +78,12 @@ void Endpoint::abandon(bool torn) noexcept {
   // The parent keeps its port.
   address_ = address_.with_port(0);
   if (torn) {
-    static_cast<void>(engine_.release());
+    static_cast<void>(worker_.release());
     const size_t min_multi_receive = inbox_.min_multi_receive();
     std::construct_at(&inbox_, reporter_, reports_strangers(info()))->min_multi_receive() = min_multi_receive;
   }
   reporter_.set_mode(Reporter::Mode::inherited);
-  engine_.reset();
+  worker_.reset();
   reporter_.set_mode(Reporter::Mode::normal);
 }
 
@@ -118,12 +136,13 @@ Status Endpoint::enable() {
 
 // The part of enabling that a child does again.
 Status Endpoint::start() noexcept {
-  engine_->peers.use_av(*av_);
-  engine_->is_rma_target = info().caps == 0 || (info().caps & (FI_RMA | FI_ATOMIC)) != 0;
-  engine_->wants_rma_notices = (info().caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access();
-  Status status = engine_->connector.listen();
+  const uint64_t caps = info().caps;
+  Status status = worker_->start(
+      *av_, {.transmit_limit = std::clamp(info().tx_attr->size, protocol::default_transmits, protocol::max_transmits),
+             .is_rma_target = caps == 0 || (caps & (FI_RMA | FI_ATOMIC)) != 0,
+             .wants_rma_notices = (caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access()});
   for_each_pollable([&](core::Pollable& pollable) {
-    if (status) status = pollable.watch(engine_->events().fd());
+    if (status) status = pollable.watch(worker_->transport().fd());
   });
   if (!status || domain().info().domain_attr->data_progress != FI_PROGRESS_AUTO) return status;
   status = progress_thread_.start<&Endpoint::run_progress>(*this, "forkverbs-rdm");
@@ -133,17 +152,17 @@ Status Endpoint::start() noexcept {
 void Endpoint::detach() noexcept {
   for_each_pollable([this](core::Pollable& pollable) {
     pollable.detach(*this);
-    if (engine_) pollable.unwatch(engine_->events().fd());
+    if (worker_) pollable.unwatch(worker_->transport().fd());
   });
 }
 
 void Endpoint::run_progress() noexcept {
   // Another sleeper may take the tick that was meant to stop us.
   constexpr int longest_sleep_ms = 1000;
-  for (;; engine_->events().sleep(longest_sleep_ms)) {
+  for (;; worker_->transport().sleep(longest_sleep_ms)) {
     const Locked guard{domain()};
     if (progress_should_stop_) return;
-    engine_->prepare_to_sleep();
+    worker_->prepare_to_sleep();
   }
 }
 
@@ -152,49 +171,29 @@ void Endpoint::stop_progress() noexcept {
   {
     const Locked guard{domain()};
     progress_should_stop_ = true;
-    engine_->schedule_tick(0);
+    worker_->transport().schedule_tick(0);
   }
   progress_thread_.join();
-}
-
-bool Endpoint::has_drained(bool& has_posted_markers) noexcept {
-  // Messages that were announced to us will never be received, and are not waited for.
-  size_t announced = 0;
-  engine_->links.for_each([&](const Link& link) { announced += link.announced; });
-  if (engine_->operations.size() > announced) return false;
-
-  // The round trip also lets our acknowledgements of the peer's last sends reach it before we are gone.
-  bool is_quiet = true;
-  engine_->links.for_each([&](Link& link) {
-    const bool needs_marker = !has_posted_markers || !link.ring.will_empty();
-    if (link.state == Link::State::established && needs_marker && link.ring.size() < SendRing::depth) {
-      engine_->doorbell.post_marker(link);
-    }
-    // A link that is closing has yet to learn which of its sends arrived.
-    is_quiet &= link.ring.empty();
-  });
-  has_posted_markers = true;
-  return is_quiet;
 }
 
 // Returns the positive error of an accepted transmit that may not have arrived, or zero. Holds no lock while
 // it sleeps, since the peer may be another thread of this process.
 int Endpoint::drain() noexcept {
-  // A sibling's events do not wake us.
+  // Another endpoint's events do not wake us.
   constexpr int longest_sleep_ms = 5;
-  bool has_posted_markers = false;
-  for (const Deadline deadline{static_cast<int>(settings.close_timeout * 1000)};;
-       engine_->events().sleep(longest_sleep_ms)) {
-    const Locked guard{domain()};
-    reporter_.set_mode(Reporter::Mode::closing);
-    inbox_.fail_all(FI_ECANCELED);
-    engine_->prepare_to_sleep();
-    if (has_drained(has_posted_markers) || deadline.passed()) {
-      engine_->drop_all(FI_ETIMEDOUT);
-      is_enabled_ = false;
-      return reporter_.closing_error();
+  protocol::Transport& transport = worker_->transport();
+  const Milliseconds deadline = transport.now() + static_cast<Milliseconds>(settings.close_timeout) * 1000;
+  for (;; transport.sleep(longest_sleep_ms)) {
+    {
+      const Locked guard{domain()};
+      reporter_.set_mode(Reporter::Mode::closing);
+      if (worker_->drain() || transport.now() > deadline) {
+        worker_->stop(FI_ETIMEDOUT);
+        is_enabled_ = false;
+        return reporter_.unreported_error();
+      }
     }
-    domain().progress_siblings(*this);
+    domain().progress_all_but(*this);
   }
 }
 
@@ -213,11 +212,8 @@ int Endpoint::close(struct fid* handle) noexcept {
   return closed != 0 ? closed : -error;
 }
 
-// Work that a peer already knows of runs to its end, as fi_cancel allows.
 ssize_t Endpoint::cancel(void* context) noexcept {
-  bool found = inbox_.cancel(context);
-  if (!found)
-    engine_->peers.for_each([&](Peer& peer) { found = found || engine_->operations.cancel(peer, context); });
+  worker_->cancel(context);
   return 0;
 }
 
@@ -232,7 +228,7 @@ int Endpoint::set_option(int level, int name, const void* value, size_t length) 
 }
 
 int Endpoint::get_name(void* address, size_t* length) const noexcept {
-  return engine_->connector.address().copy_to(address, length);
+  return worker_->transport().address().copy_to(address, length);
 }
 
 // An enabled endpoint may take it too, which lets a daemon have its dead parent's port.
@@ -240,22 +236,16 @@ Status Endpoint::set_name(const void* address, size_t length) noexcept {
   auto name = SocketAddress::from(address, length);
   if (!name || name->family() != address_.family()) return fail(FI_EINVAL);
   if (name->is_wildcard()) name = address_.with_port(name->port());
-  if (*name == engine_->connector.address()) return {};
-  FV_TRY(engine_->connector.bind(*name));
+  if (*name == worker_->transport().address()) return {};
+  FV_TRY(worker_->rename(*name));
   address_ = *name;
-  // Their peers know them by the old name.
-  engine_->links.for_each([this](Link& link) { engine_->links.fail(link, FI_ECONNRESET); });
   return {};
 }
 
 void Endpoint::address_added(fi_addr_t index, const core::RawAddress& address) noexcept {
-  if (!engine_) return;
-  if (const PeerRef peer = engine_->peers.set_index(core::to_socket_address(address), index)) {
-    engine_->receiver.relabel(*peer);
-  }
+  if (worker_) worker_->address_changed(core::to_socket_address(address), index);
 }
 
-// Its link stays, since the peer may be using it.
 void Endpoint::address_removed(fi_addr_t /*index*/, const core::RawAddress& address) noexcept {
   address_added(FI_ADDR_NOTAVAIL, address);
 }

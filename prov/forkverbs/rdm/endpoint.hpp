@@ -3,12 +3,12 @@
 
 #include "core/endpoint.hpp"
 #include "process/thread.hpp"
-#include "rdm/receive.hpp"
+#include "protocol/native/worker.hpp"
 
 namespace forkverbs::rdm {
 
 // A reliable datagram endpoint. Its bindings and its posted receives serve every process that inherits it,
-// and each process gets an Engine, and so an address, of its own.
+// and each process gets a Worker, and so an address, of its own.
 class Endpoint final : public core::Endpoint, public core::Source, private core::Av::Listener {
  public:
   Endpoint(core::Domain& domain, core::Info info, const SocketAddress& address, void* context) noexcept;
@@ -17,43 +17,27 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   Status build() override;
   void abandon(bool torn) noexcept override;
   void progress_for_sibling() noexcept override {
-    if (is_enabled_) engine_->progress();
+    if (is_enabled_) worker_->progress();
   }
 
-  void progress() noexcept override { engine_->progress(); }
-  void prepare_to_sleep() noexcept override { engine_->prepare_to_sleep(); }
+  void progress() noexcept override { worker_->progress(); }
+  void prepare_to_sleep() noexcept override { worker_->prepare_to_sleep(); }
 
-  // An endpoint that is not enabled has no links.
   [[gnu::always_inline]] bool send_fast(const core::Message& message) noexcept {
-    return rdm::send_fast(*engine_, reporter_, message);
+    return worker_->send_fast(message);
   }
-
-  ssize_t send(const core::Message& message) noexcept {
-    return is_enabled_ ? send_message(*engine_, transmit_limit_, message) : -FI_EOPBADSTATE;
-  }
-
+  ssize_t send(const core::Message& message) noexcept { return worker_->send(message); }
   [[gnu::always_inline]] bool receive_fast(const core::Message& request) noexcept {
-    return is_enabled_ && engine_->fault() == 0 &&
-           post_fast(*engine_, inbox_, request, request.peer | ignored_source_);
+    return worker_->receive_fast(request, request.peer | ignored_source_);
   }
-
   ssize_t receive(const core::Message& request) noexcept {
-    if (!is_enabled_ || engine_->fault() != 0) [[unlikely]]
-      return is_enabled_ ? -engine_->fault() : -FI_EOPBADSTATE;
-    return post_receive(*engine_, request, request.peer | ignored_source_);
+    return worker_->receive(request, request.peer | ignored_source_);
   }
-
-  ssize_t transfer(const core::Rma& request) noexcept {
-    return is_enabled_ ? queue_rma(*engine_, transmit_limit_, request) : -FI_EOPBADSTATE;
-  }
-
-  ssize_t apply(const core::Atomic& request) noexcept {
-    return is_enabled_ ? queue_atomic(*engine_, transmit_limit_, request) : -FI_EOPBADSTATE;
-  }
-
+  ssize_t transfer(const core::Rma& request) noexcept { return worker_->transfer(request); }
+  ssize_t apply(const core::Atomic& request) noexcept { return worker_->apply(request); }
   static int query_atomic(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,
                           uint64_t flags) noexcept {
-    return rdm::query_atomic(datatype, op, attributes, flags);
+    return protocol::native::Atomics::query(datatype, op, attributes, flags);
   }
 
   // What fi_cq_read calls, on a CQ that has no other source.
@@ -73,10 +57,10 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   Status bind(struct fid* handle, uint64_t flags) noexcept;
   int control(int command, void* argument);
   Status enable();
+  void let_go_of_regions();
   Status start() noexcept;
   void detach() noexcept;
   int drain() noexcept;
-  bool has_drained(bool& has_posted_markers) noexcept;
   void run_progress() noexcept;
   void stop_progress() noexcept;
 
@@ -92,13 +76,12 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   template <class Visit>
   void for_each_pollable(Visit visit);
 
-  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<protocol::native::Worker> worker_;
   bool is_enabled_ = false;
   // All ones, which is any source, without FI_DIRECTED_RECV.
   fi_addr_t ignored_source_;
-  size_t transmit_limit_;
-  Reporter reporter_;
-  Inbox inbox_;
+  protocol::Reporter reporter_;
+  protocol::Inbox inbox_;
   SocketAddress address_;
   core::Use<core::Av> av_;
   process::Thread progress_thread_;

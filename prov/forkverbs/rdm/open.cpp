@@ -30,7 +30,7 @@ Result<fid_ep*> open_endpoint(core::Domain& domain, const fi_info& info, void* c
 
 int query_atomic(core::Domain& /*domain*/, fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,
                  uint64_t flags) {
-  return query_atomic(datatype, op, attributes, flags);
+  return Endpoint::query_atomic(datatype, op, attributes, flags);
 }
 
 }  // namespace forkverbs::rdm

@@ -178,6 +178,8 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   { buffers.key(length) } -> std::same_as<LocalKey>;
   // After IsChannel's expose(): fills in the ranges, and returns their number. Zero if it could not expose.
   { buffers.describe(out) } -> std::same_as<size_t>;
+  // Whether SendOptions::invalidate may be used.
+  { memory.can_invalidate() } -> std::same_as<bool>;
   // Runs the function if the ranges lie in regions that have the rights.
   { memory.with_access(ranges, key, [] {}) } -> std::same_as<bool>;
   // The transport's own key for a region that peers may access.
@@ -186,7 +188,7 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
 
 // progress() and prepare_to_sleep() take a handler, whose member type Owner is the final class of Events.
 // While its has_room() holds, they first offer it a frame or a finished request, in on_frame(channel, frame)
-// and on_sent(cookie). If that returns false they call the Owner instead, and then its after_slow_path().
+// and on_sent(cookie). A header can be read from that frame whatever its length. If that returns false they call the Owner instead, and then its after_slow_path().
 template <class T>
 concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&
@@ -200,6 +202,7 @@ concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
   // The longest frame that it receives.
   { transport.frame_size() } -> std::same_as<size_t>;
   { transport.now() } -> std::same_as<Milliseconds>;
+  { transport.random() } -> std::same_as<Result<uint64_t>>;
   transport.schedule_tick();
   // Until there is work, after prepare_to_sleep(), or for at most so many milliseconds.
   transport.sleep(number);

@@ -38,7 +38,7 @@ Quirks quirks_of(const ibv_device_attr& device, std::optional<unsigned> rdma_cor
           .crashes_on_srq_flush = release < 64, .adds_wrongly = release < 47, .flushes_finished_sends = true};
     case intel:
       return {.flushes_finished_sends = true, .polls_stop_at_flush = true, .advises_shared_heap_pages = true};
-    case soft_roce: return {.stalls_when_port_falls = true};
+    case soft_roce: return {.stalls_when_port_falls = true, .repeats_binds = true};
     default: return {};
   }
 }

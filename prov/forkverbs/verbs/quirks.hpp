@@ -22,6 +22,8 @@ struct Quirks {
   bool advises_shared_heap_pages = false;
   // When its port goes down, a queue pair with work on the wire can stop with no completion and no event.
   bool stalls_when_port_falls = false;
+  // A retransmission repeats the binds of memory windows that follow the lost packet, and they then fail.
+  bool repeats_binds = false;
 };
 
 // An unknown release of rdma-core counts as an old one.

@@ -150,8 +150,8 @@ std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const Sen
 bool RcChannel::expose(RcBuffers& buffers) noexcept {
   if (!buffers.uses_windows_ || !buffers.is_pinned()) return true;
   buffers.lender_ = &windows_;
+  if (!make_room(buffers.part_count_ + 1)) return false;
   while (buffers.bound_ < buffers.part_count_) {
-    if (!make_room()) return false;
     const auto window = windows_.take(transport_.domain_);
     if (!window) return true;
     const size_t part = buffers.bound_++;
@@ -164,8 +164,17 @@ bool RcChannel::expose(RcBuffers& buffers) noexcept {
                        key,
                        {buffers.pins[part].get(), reinterpret_cast<uintptr_t>(bytes.iov_base), bytes.iov_len,
                         IBV_ACCESS_REMOTE_READ}};
+    // The device runs a fenced invalidation only when nothing before it can be sent again.
+    ibv_send_wr fence;
+    const bool needs_fence = part == 0 && !is_idle() && transport_.domain_.device().quirks().repeats_binds;
+    if (needs_fence) {
+      describe_send(fence, nullptr, 0, IBV_SEND_FENCE, {.invalidate = mw->rkey});
+      fence.opcode = IBV_WR_LOCAL_INV;
+      fence.next = &request;
+      ring_.push(fence, {}, nullptr, false);
+    }
     ring_.push(request, {}, nullptr, false);
-    post(request);
+    post(needs_fence ? fence : request);
     // Drivers read the old key as they post, and leave this to us.
     mw->rkey = key;
   }

@@ -106,6 +106,7 @@ class RcMemory {
     function();
     return true;
   }
+  bool can_invalidate() const noexcept { return domain_.pd().has_windows(); }
   std::optional<uint32_t> remote_key(uint64_t key) noexcept;
   uint16_t key_generation() const noexcept { return domain_.regions().generation(); }
 

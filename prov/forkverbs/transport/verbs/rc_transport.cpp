@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "transport/verbs/rc_transport.hpp"
 
+#include <sys/random.h>
+
 #include "base/settings.hpp"
 
 namespace forkverbs::transport {
@@ -28,6 +30,15 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   FV_TRY(descriptors_.add(domain_.device().event_fd(), device_event));
   FV_TRY(descriptors_.add(domain_.device().fault_fd(), 0, core::Trigger::edge));
   return descriptors_.add(timer_.fd(), timer_event);
+}
+
+// It must be unique, not secret, so it need not wait for entropy on a host that has just booted.
+Result<uint64_t> RcTransport::random() noexcept {
+  uint64_t number = 0;
+  if (getrandom(&number, sizeof number, GRND_INSECURE) < 0 &&
+      TEMP_FAILURE_RETRY(getrandom(&number, sizeof number, 0)) < 0)
+    return verbs::report_failure("draw a random number", errno);
+  return number;
 }
 
 Result<ReceivePool*> RcTransport::pool_with_room() noexcept {

@@ -3,6 +3,7 @@
 
 #include "base/hash_index.hpp"
 #include "core/timer.hpp"
+#include "core/wait_object.hpp"
 #include "transport/verbs/hardware_cq.hpp"
 #include "transport/verbs/rc_connector.hpp"
 
@@ -30,6 +31,7 @@ class RcTransport {
   const SocketAddress& address() const noexcept { return connector_.address(); }
   RcMemory& memory() noexcept { return memory_; }
   static size_t frame_size() noexcept { return rc_frame_size; }
+  static Result<uint64_t> random() noexcept;
   static Milliseconds now() noexcept { return coarse_now(); }
 
   template <class Handler>

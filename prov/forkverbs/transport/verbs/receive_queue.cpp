@@ -105,12 +105,11 @@ std::vector<ReceiveQueue::Slot*> ReceiveQueue::posted_in_order() {
   return posted;
 }
 
-bool ReceiveQueue::renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq) {
+bool ReceiveQueue::renew_keys(Slot& slot, const std::unordered_set<const void*>& open_regions, core::Cq* cq) {
   int error = 0;
   for (int i = 0; i < slot.request.num_sge && error == 0; ++i) {
     // The child may have closed the region before its first call on the domain.
-    const core::Mr* region = core::Mr::of(slot.descriptors[i]);
-    const bool is_open = domain.regions().contains(region);
+    const bool is_open = open_regions.contains(slot.descriptors[i]);
     error = is_open ? local_key(slot.descriptors[i], slot.request.sg_list[i].lkey) : -FI_ECANCELED;
   }
   if (error == 0) return true;

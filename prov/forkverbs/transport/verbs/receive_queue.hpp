@@ -84,8 +84,9 @@ class ReceiveQueue {
   // there is one. May throw std::bad_alloc.
   template <class Target>
   Status post_again(Target* target, core::Domain& domain, core::Cq* cq) {
+    const auto open_regions = domain.regions().descriptors();
     for (Slot* slot : posted_in_order()) {
-      if (!renew_keys(*slot, domain, cq)) continue;
+      if (!renew_keys(*slot, open_regions, cq)) continue;
       if (const int result = hand_over(target, *slot); result != 0) return fail(post_error(result));
     }
     return {};
@@ -132,7 +133,7 @@ class ReceiveQueue {
   }
 
   std::vector<Slot*> posted_in_order();
-  bool renew_keys(Slot& slot, core::Domain& domain, core::Cq* cq);
+  bool renew_keys(Slot& slot, const std::unordered_set<const void*>& open_regions, core::Cq* cq);
 
   Slot* free_ = nullptr;
   uint64_t serial_ = 0;

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "base/slab.hpp"
+#include "match/posted_queue.hpp"
+#include "protocol/limits.hpp"
+#include "protocol/reporter.hpp"
+
+namespace forkverbs::protocol {
+
+using match::Pattern;
+using match::PostedQueue;
+
+// Who sent a message.
+struct Sender {
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  SocketAddress address;
+};
+
+// What a sender says of a message.
+struct Envelope {
+  // FI_TAGGED and FI_REMOTE_CQ_DATA.
+  uint64_t flags;
+  uint64_t tag;
+  uint64_t data;
+  size_t length;
+};
+
+struct Receive : PostedQueue::Entry, Hook<ByContext> {
+  void* context;
+  uint64_t flags;
+  size_t capacity;
+  size_t part_count;
+  // The first is set, and empty, even if there is none.
+  std::array<iovec, max_parts> parts;
+  std::array<void*, max_parts> descriptors;
+
+  // A multi-receive buffer gives out a piece for each message, and is released after the last has ended.
+  Receive* buffer_of_piece = nullptr;
+  uint32_t open_pieces = 0;
+  // Why the buffer was withdrawn while pieces were open.
+  int withdrawn_for = 0;
+  // It gives out no more pieces.
+  bool is_spent = false;
+
+  IovList iov() const noexcept { return {parts.data(), part_count}; }
+};
+
+// The application's receives. They are plain memory, so those that no message has matched stay posted in a
+// child, on its own copies of the buffers.
+class Inbox {
+ public:
+  Inbox(Reporter& reporter, bool reports_strangers) noexcept
+      : reporter_{reporter}, reports_strangers_{reports_strangers} {}
+
+  // Null if memory has run out. The receive then ends in exactly one of complete(), fail() and withdraw().
+  Receive* accept(const core::Message& request, const Pattern& pattern) noexcept {
+    Receive* receive = create(request.context, request.flags);
+    if (receive == nullptr) [[unlikely]]
+      return nullptr;
+    receive->pattern = pattern;
+    take_buffers(*receive, request);
+    return receive;
+  }
+
+  // Accepts and posts a receive, unless that needs more memory or a new mask.
+  [[gnu::always_inline]] bool post_fast(const core::Message& request, const Pattern& pattern) noexcept {
+    PostedQueue& posted = queue(request.flags);
+    if (!posted.is_fast(pattern.mask) || posted.size() >= max_posted_receives || !receives_.has_free() ||
+        !reporter_.accept_receive_fast()) [[unlikely]]
+      return false;
+    Receive& receive = receives_.create_from_free();
+    receive.context = request.context;
+    receive.flags = request.flags;
+    take_buffers(receive, request);
+    posted.push_fast(receive, pattern);
+    if (indexes_contexts_) [[unlikely]]
+      by_context_.insert(receive);
+    return true;
+  }
+
+  // Withdraws the receive if it cannot be posted.
+  [[nodiscard]] bool post(Receive& receive) noexcept {
+    PostedQueue& posted = queue(receive.flags);
+    if (posted.size() >= max_posted_receives || !posted.push(receive)) [[unlikely]] {
+      withdraw(receive);
+      return false;
+    }
+    if (indexes_contexts_) by_context_.insert(receive);
+    return true;
+  }
+
+  [[gnu::always_inline]] Receive* find(const Envelope& envelope, fi_addr_t source) noexcept {
+    return static_cast<Receive*>(queue(envelope.flags).find({source, envelope.tag}));
+  }
+
+  // Takes a posted receive for a message, or a piece of a multi-receive buffer. Null if memory has run out.
+  Receive* take(Receive& posted, size_t length) noexcept {
+    if ((posted.flags & FI_MULTI_RECV) != 0) [[unlikely]]
+      return take_piece(posted, length);
+    unpost(posted);
+    return &posted;
+  }
+
+  // The message is in the buffer, or as much of it as fits.
+  void complete(Receive& receive, const Envelope& envelope, const Sender& sender) noexcept {
+    const fi_cq_tagged_entry entry = entry_for(receive, envelope);
+    if (receive.buffer_of_piece != nullptr || envelope.length > receive.capacity ||
+        (reports_strangers_ && sender.index == FI_ADDR_NOTAVAIL)) [[unlikely]] {
+      return end(receive, entry, &sender, 0);
+    }
+    reporter_.receive_succeeded(entry, sender.index, (receive.flags & FI_COMPLETION) != 0);
+    receives_.destroy(&receive);
+  }
+
+  // Whether the message fits in the receive's first part, and ends it with an ordinary completion.
+  bool is_fast(const Receive& posted, size_t length, fi_addr_t source) const noexcept {
+    return (posted.flags & (FI_COMPLETION | FI_MULTI_RECV)) == FI_COMPLETION &&
+           length <= posted.parts[0].iov_len && (source != FI_ADDR_NOTAVAIL || !reports_strangers_);
+  }
+
+  // Ends such a receive. The caller fills the buffer, and reports the entry.
+  [[gnu::always_inline]] fi_cq_tagged_entry end_fast(Receive& posted, const Envelope& envelope) noexcept {
+    const fi_cq_tagged_entry entry = entry_for(posted, envelope);
+    queue(envelope.flags).discount(posted);
+    receives_.destroy(&posted);
+    return entry;
+  }
+
+  [[gnu::cold]] void fail(Receive& receive, int error, const Sender* sender = nullptr) noexcept;
+  void withdraw(Receive& receive) noexcept;
+
+  bool is_empty() const noexcept { return tagged_.size() + untagged_.size() == 0; }
+  // False if no posted receive has this context.
+  bool cancel(void* context) noexcept;
+  void fail_posted(Receive& posted, int error) noexcept;
+  void fail_all(int error) noexcept;
+
+  // In no particular order. `visit` may fail the receive that it is given.
+  template <class Visit>
+  void for_each_posted(Visit visit) noexcept {
+    for (PostedQueue* posted : {&tagged_, &untagged_})
+      posted->for_each([&](PostedQueue::Entry& entry) { visit(static_cast<Receive&>(entry)); });
+  }
+
+  size_t& min_multi_receive() noexcept { return min_multi_receive_; }
+
+ private:
+  PostedQueue& queue(uint64_t flags) noexcept { return (flags & FI_TAGGED) != 0 ? tagged_ : untagged_; }
+
+  void unpost(Receive& posted) noexcept {
+    queue(posted.flags).remove(posted);
+    posted.Hook<ByContext>::unlink();
+  }
+
+  Receive* create(void* context, uint64_t flags) noexcept {
+    if (!reporter_.accept_receive()) [[unlikely]]
+      return nullptr;
+    Receive* receive = receives_.create();
+    if (receive == nullptr) [[unlikely]] {
+      reporter_.withdraw_receive();
+      return nullptr;
+    }
+    receive->context = context;
+    receive->flags = flags;
+    return receive;
+  }
+
+  [[gnu::always_inline]] static void take_buffers(Receive& receive, const core::Message& request) noexcept {
+    receive.part_count = request.iov.size();
+    if (request.iov.size() == 1) {
+      receive.capacity = request.iov[0].iov_len;
+      receive.parts[0] = {request.iov[0].iov_base, request.iov[0].iov_len};
+      receive.descriptors[0] = request.descriptor(0);
+      return;
+    }
+    receive.capacity = total_length(request.iov);
+    receive.parts[0] = {};
+    for (size_t i = 0; i < request.iov.size(); ++i) {
+      receive.parts[i] = request.iov[i];
+      receive.descriptors[i] = request.descriptor(i);
+    }
+  }
+
+  static fi_cq_tagged_entry entry_for(const Receive& receive, const Envelope& envelope) noexcept {
+    return {.op_context = receive.context,
+            .flags = (receive.flags & core::kind_flags) | envelope.flags,
+            .len = envelope.length,
+            .buf = receive.parts[0].iov_base,
+            .data = envelope.data,
+            .tag = envelope.tag};
+  }
+
+  Receive* take_piece(Receive& buffer, size_t length) noexcept;
+  void end(Receive& receive, fi_cq_tagged_entry entry, const Sender* sender, int error) noexcept;
+
+  Reporter& reporter_;
+  bool reports_strangers_;
+  size_t min_multi_receive_ = 16384;
+  Slab<Receive> receives_;
+  PostedQueue tagged_;
+  PostedQueue untagged_;
+  // Most programs never cancel, so only the first fi_cancel starts this index.
+  bool indexes_contexts_ = false;
+  ContextIndex<Receive> by_context_;
+};
+
+}  // namespace forkverbs::protocol

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/atomic.hpp"
+
+#include "protocol/atomic_arithmetic.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+// Turns an atomic's elements into bytes, which must come to `length`.
+Status assign(Parts& to, const core::Atomic::Buffers& buffers, size_t element_size, size_t length) noexcept {
+  if (buffers.parts.size() > max_parts) return fail(FI_EINVAL);
+  std::array<iovec, max_parts> parts;
+  size_t count = 0;
+  for (const fi_ioc& part : buffers.parts) {
+    if (part.count > length) return fail(FI_EINVAL);
+    if (buffers.descriptors != nullptr && !Memory::is_usable(buffers.descriptors[count])) return fail(FI_EFAULT);
+    parts[count++] = {part.addr, part.count * element_size};
+  }
+  to.assign({parts.data(), count});
+  return total_length(to.iov()) == length && !has_null_part(to.iov()) ? Status{} : fail(FI_EINVAL);
+}
+
+// How many values travel for each element.
+size_t operand_count(AtomicKind kind, unsigned op) noexcept {
+  return (op != FI_ATOMIC_READ ? 1 : 0) + (kind == AtomicKind::compare ? 1 : 0);
+}
+
+}  // namespace
+
+// The initiator.
+
+int Atomics::query(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes, uint64_t flags) noexcept {
+  if ((flags & FI_TAGGED) != 0) return -FI_EOPNOTSUPP;
+  if (flags != 0 && flags != FI_FETCH_ATOMIC && flags != FI_COMPARE_ATOMIC) return -FI_EBADFLAGS;
+  const AtomicKind fetching = flags == FI_FETCH_ATOMIC ? AtomicKind::fetch : AtomicKind::compare;
+  if (!is_valid_atomic(flags == 0 ? AtomicKind::write : fetching, op, datatype)) return -FI_EOPNOTSUPP;
+  attributes.size = datatype_size(datatype);
+  attributes.count = max_atomic / attributes.size;
+  return 0;
+}
+
+Result<size_t> Atomics::length_of(const core::Atomic& request) noexcept {
+  if (!is_valid_atomic(static_cast<AtomicKind>(request.form), request.op, request.datatype))
+    return fail(FI_EOPNOTSUPP);
+  if (request.remote.empty() || request.remote.size() > max_parts) return fail(FI_EINVAL);
+  size_t count = 0;
+  for (const fi_rma_ioc& range : request.remote) count += std::min(range.count, max_atomic + 1);
+  const size_t length = count * datatype_size(request.datatype);
+  if (length > max_atomic) return fail(FI_EMSGSIZE);
+  return length;
+}
+
+Result<Transmit*> Atomics::create(Peer& peer, const core::Atomic& request, size_t length) noexcept {
+  const auto kind = static_cast<AtomicKind>(request.form);
+  const size_t element_size = datatype_size(request.datatype);
+  Parts operands;
+  Parts compared;
+  Parts results;
+  if (request.op != FI_ATOMIC_READ) FV_TRY(assign(operands, request.operand, element_size, length));
+  if (kind == AtomicKind::compare) FV_TRY(assign(compared, request.compare, element_size, length));
+  if (kind != AtomicKind::write) FV_TRY(assign(results, request.result, element_size, length));
+
+  auto* atomic = operations_.create_transmit<AtomicOperation>(peer, request.context, request.flags,
+                                                              operand_count(kind, request.op) * length);
+  if (atomic == nullptr) return fail(FI_ENOMEM);
+  gather(BlockPool::payload_of(*atomic), operands.iov(), 0, length);
+  if (kind == AtomicKind::compare) gather(BlockPool::payload_of(*atomic) + length, compared.iov(), 0, length);
+  atomic->results.assign(results.iov());
+  wire::Atomic& fields = atomic->fields;
+  fields = {request.data, 0, static_cast<uint8_t>(kind), static_cast<uint8_t>(request.op),
+            static_cast<uint8_t>(request.datatype), 0};
+  for (const fi_rma_ioc& range : request.remote)
+    atomic->ranges[fields.range_count++] = {range.addr, range.count * element_size, range.key};
+  return atomic;
+}
+
+bool Atomics::advance(Connection& connection, AtomicOperation& atomic) noexcept {
+  FV_ASSERT(atomic.state == AtomicOperation::State::queued);
+  if (std::max<size_t>(atomic.payload_size, total_length(atomic.results.iov())) > connection.segment_size()) {
+    operations_.finish(atomic, FI_EMSGSIZE);
+    return true;
+  }
+  const iovec values{BlockPool::payload_of(atomic), atomic.payload_size};
+  if (!connection.ask(atomic, atomic.fields,
+                      {wire::flags_of(atomic.flags), {atomic.ranges.data(), atomic.fields.range_count},
+                       {{&values, 1}, 0, values.iov_len}}))
+    return false;
+  atomic.state = AtomicOperation::State::awaiting_reply;
+  atomic.dequeue();
+  return true;
+}
+
+Outcome Atomics::on_reply(AtomicOperation& atomic, int error, Bytes payload) noexcept {
+  if (payload.size() != (error == 0 ? total_length(atomic.results.iov()) : 0)) return Outcome::violation;
+  scatter(atomic.results.iov(), 0, payload.data(), payload.size());
+  atomic.connection->reply_received(atomic);
+  operations_.finish(atomic, error);
+  return Outcome::handled;
+}
+
+// The target.
+
+Outcome Atomics::on_atomic(Connection& connection, uint8_t flags, Bytes body) noexcept {
+  const auto* atomic = wire::take<wire::Atomic>(body);
+  const auto* first_range = atomic != nullptr ? wire::take<wire::Range>(body, atomic->range_count) : nullptr;
+  if (first_range == nullptr || atomic->range_count == 0 || atomic->range_count > max_parts)
+    return Outcome::violation;
+  const std::span ranges{first_range, atomic->range_count};
+  const size_t length = wire::total_length(ranges);
+  if (length > std::min(max_atomic, connection.segment_size())) return Outcome::violation;
+
+  const auto kind = static_cast<AtomicKind>(atomic->form);
+  const bool fetches = kind != AtomicKind::write;
+  const bool writes = atomic->op != FI_ATOMIC_READ;
+  const RemoteAccess access{FI_ATOMIC | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE) |
+                                ((flags & wire::data_flag) != 0 ? FI_REMOTE_CQ_DATA : 0),
+                            length, atomic->data};
+  return replies_.answer(connection, atomic->id, access, fetches ? length : 0, [&](std::byte* results) {
+    const size_t element_size = datatype_size(atomic->datatype);
+    const auto is_whole = [=](const wire::Range& range) { return range.length % element_size == 0; };
+    if (!is_valid_atomic(kind, atomic->op, atomic->datatype) ||
+        body.size() != operand_count(kind, atomic->op) * length || !std::ranges::all_of(ranges, is_whole))
+      return wire::Verdict::invalid;
+    const auto apply = [&] {
+      size_t offset = 0;
+      for (const wire::Range& range : ranges) {
+        const std::byte* operands = writes ? body.data() + offset : nullptr;
+        apply_atomic(atomic->op, atomic->datatype, range.length / element_size,
+                     reinterpret_cast<std::byte*>(uint64_t{range.address}), operands,
+                     kind == AtomicKind::compare ? operands + length : nullptr,
+                     fetches ? results + offset : nullptr);
+        offset += range.length;
+      }
+    };
+    const uint64_t rights = (fetches ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0);
+    return memory_.with_access(ranges, rights, apply) ? wire::Verdict::success : wire::Verdict::denied;
+  });
+}
+
+}  // namespace forkverbs::protocol::native

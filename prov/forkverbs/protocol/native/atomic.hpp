@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "protocol/native/reply.hpp"
+
+// Atomics, which the target's processor applies after checking each range's key, bounds and rights.
+namespace forkverbs::protocol::native {
+
+// Its operands follow it, and then its compare values.
+struct AtomicOperation : Transmit {
+  static constexpr Kind own_kind = Kind::atomic;
+  enum class State : uint8_t { queued, awaiting_reply, done } state = State::queued;
+  wire::Atomic fields;
+  std::array<wire::Range, max_parts> ranges;
+  Parts results;
+};
+
+class Atomics {
+ public:
+  Atomics(Operations& operations, Replies& replies, Memory& memory) noexcept
+      : operations_{operations}, replies_{replies}, memory_{memory} {}
+
+  // As fi_query_atomic.
+  static int query(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes, uint64_t flags) noexcept;
+  // The bytes that it acts on, if its operation and its ranges are valid.
+  static Result<size_t> length_of(const core::Atomic& request) noexcept;
+
+  Result<Transmit*> create(Peer& peer, const core::Atomic& request, size_t length) noexcept;
+  bool advance(Connection& connection, AtomicOperation& atomic) noexcept;
+  Outcome on_reply(AtomicOperation& atomic, int error, Bytes payload) noexcept;
+
+  Outcome on_atomic(Connection& connection, uint8_t flags, Bytes body) noexcept;
+
+ private:
+  Operations& operations_;
+  Replies& replies_;
+  Memory& memory_;
+};
+
+}  // namespace forkverbs::protocol::native

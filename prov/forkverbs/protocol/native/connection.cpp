@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/connection.hpp"
+
+namespace forkverbs::protocol::native {
+
+void Connection::agree_to(const wire::Hello& hello) noexcept {
+  peer_hello_ = hello;
+  segment_size_ = std::min<size_t>(hello.frame_size, lists_.transport.frame_size()) - wire::max_head;
+}
+
+void Connection::start() noexcept {
+  const size_t longest = std::min(inline_limit(), max_inline);
+  inline_bound_ = longest >= wire::max_eager_head ? longest - wire::max_eager_head + 1 : 0;
+  flow_.open(peer_hello_.credits);
+  flow_.control_received((peer_hello_.flags & wire::starts_held) != 0 ? wire::hold_flag : 0);
+  wake();
+}
+
+bool Connection::send(wire::Type type, uint8_t flags, std::span<std::byte> head, const transport::Body& body,
+                      transport::Cookie cookie, const transport::SendOptions& options) noexcept {
+  if (!(type == wire::Type::control ? flow_.can_send_control() : flow_.can_send())) return false;
+  FV_ASSERT(is_established() && (type == wire::Type::control || !flow_.has_news()));
+  wire::store_header(head.data(), type, flags, flow_.owed());
+  if (!Channel::send(head, body, cookie, options)) return false;
+  flow_.sent();
+  return true;
+}
+
+bool Connection::send(wire::Type type, Bytes fields, const Contents& contents) noexcept {
+  std::array<std::byte, wire::max_head> head;
+  std::byte* end = std::copy(fields.begin(), fields.end(), &head[sizeof(wire::Header)]);
+  if (!contents.ranges.empty()) end = std::ranges::copy(std::as_bytes(contents.ranges), end).out;
+  Operation* waiting = contents.waiting;
+  if (!send(type, contents.flags, {head.data(), end}, contents.body, {waiting},
+            {.signalled = waiting != nullptr, .invalidate = contents.invalidate}))
+    return false;
+  if (waiting != nullptr) ++waiting->posted;
+  return true;
+}
+
+bool Connection::send_control() noexcept {
+  const Flow::Control control = flow_.next_control();
+  if (!send(wire::Control{control.released}, {.flags = control.flags})) return false;
+  flow_.control_sent(control);
+  return true;
+}
+
+void Connection::tell(uint8_t flag) noexcept {
+  flow_.add_news(flag);
+  wake();
+}
+
+bool Connection::send_reply(uint32_t id, wire::Verdict verdict, iovec payload) noexcept {
+  if (!send(wire::Reply{id, verdict}, {.body = {{&payload, 1}, 0, payload.iov_len}})) return false;
+  --replies_due_;
+  return true;
+}
+
+bool Connection::can_begin() noexcept {
+  return is_established() && peer_->requests.empty() && !has_said_goodbye_ && !flow_.has_news() &&
+         flow_.can_send() && may_await_reply() && make_ready();
+}
+
+void Connection::start_watching() noexcept {
+  lists_.watched.push_back(*this);
+  lists_.transport.schedule_tick();
+}
+
+void Connection::set_stalled(bool is_stalled) noexcept {
+  is_settled_ = !is_stalled;
+  if (is_stalled) watch();
+  if (carries_requests()) peer_->direct = is_stalled || flow_.is_held() || has_said_goodbye_ ? nullptr : this;
+}
+
+// A transmit that was turned away for want of credit waits too, though it is in no queue.
+bool Connection::waits_for_peer() const noexcept {
+  return !is_settled_ || !operations_.empty() || !flow_.can_send();
+}
+
+bool Connection::is_unused() const noexcept {
+  return operations_.empty() && (!carries_requests() || peer_->requests.empty());
+}
+
+unsigned Connection::count_silent_tick(Timer timer) noexcept {
+  Silence& silence = silences_[static_cast<size_t>(timer)];
+  const bool was_silent = std::exchange(silence.activity, flow_.activity()) == flow_.activity();
+  return silence.ticks = was_silent ? silence.ticks + 1 : 0;
+}
+
+void Connection::say_goodbye() noexcept {
+  has_said_goodbye_ = true;
+  tell(wire::goodbye_flag);
+}
+
+void Connection::stay() noexcept {
+  has_heard_goodbye_ = false;
+  tell(wire::stay_flag);
+}
+
+void Connection::control_received(uint8_t flags) noexcept {
+  flow_.control_received(flags);
+  if ((flags & wire::stay_flag) != 0) has_said_goodbye_ = false;
+  if ((flags & wire::goodbye_flag) != 0) has_heard_goodbye_ = true;
+  if ((flags & (wire::stay_flag | wire::goodbye_flag)) != 0) watch();
+}
+
+void Connection::close(int error) noexcept {
+  Channel::close(error);
+  is_settled_ = false;
+  if (carries_requests()) peer_->direct = peer_->connection = nullptr;
+  for (Operation& operation : operations_) operation.dequeue();
+}
+
+}  // namespace forkverbs::protocol::native

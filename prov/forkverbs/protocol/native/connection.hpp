@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <unordered_map>
+
+#include "base/id_table.hpp"
+#include "protocol/native/flow_control.hpp"
+#include "protocol/native/handshake.hpp"
+#include "protocol/native/operation.hpp"
+
+namespace forkverbs::protocol::native {
+
+// Tags of the lists that a connection can be on.
+struct Ready;
+struct Watched;
+struct Holding;
+
+// The connections that have something to send, and those that wait for their peer or for time to pass.
+struct WorkLists {
+  Transport& transport;
+  List<Connection, Ready> ready;
+  List<Connection, Watched> watched;
+};
+
+// What a frame has beyond its header and its fixed fields.
+struct Contents {
+  uint8_t flags = 0;
+  std::span<const wire::Range> ranges{};
+  transport::Body body{};
+  // Does not end before the transport has finished with the frame.
+  Operation* waiting = nullptr;
+  std::optional<uint32_t> invalidate{};
+};
+
+// The protocol's end of a channel: what the peer agreed to, the credits, and the operations in progress.
+class Connection : private Channel,
+                   public Hook<>,
+                   public Hook<Ready>,
+                   public Hook<Watched>,
+                   public Hook<Holding>,
+                   public Hook<Borrowing> {
+ public:
+  // The longest frame that a caller of send_inline() must be able to build.
+  static constexpr size_t max_inline = wire::min_frame;
+
+  Connection(WorkLists& lists, PeerRef peer) noexcept
+      : Channel{lists.transport}, peer_{std::move(peer)}, lists_{lists} {}
+  static Connection& of(Channel& channel) noexcept { return static_cast<Connection&>(channel); }
+
+  Channel& channel() noexcept { return *this; }
+  Peer& peer() const noexcept { return *peer_.get(); }
+  Flow& flow() noexcept { return flow_; }
+  bool is_established() const noexcept { return state() == transport::State::established; }
+  bool is_closing() const noexcept { return state() == transport::State::closing; }
+  bool carries_requests() const noexcept { return peer_->connection == this; }
+
+  // The terms.
+  void agree_to(const wire::Hello& hello) noexcept;
+  const wire::Hello& peer_hello() const noexcept { return peer_hello_; }
+  // The payload of one frame, and the bound below which an eager message goes inline.
+  size_t segment_size() const noexcept { return segment_size_; }
+  size_t inline_bound() const noexcept { return inline_bound_; }
+  void start() noexcept;
+
+  // Sending. A frame that cannot go changes nothing, and the connection is woken when it may.
+  [[gnu::always_inline]] void send_inline(wire::Type type, uint8_t flags, std::span<std::byte> frame,
+                                          transport::Cookie cookie,
+                                          const transport::SendOptions& options) noexcept {
+    FV_ASSERT(flow_.can_send() && has_room());
+    wire::store_header(frame.data(), type, flags, flow_.owed());
+    flow_.sent();
+    Channel::send_inline(frame, cookie, options);
+  }
+  // `head` begins with room for the header.
+  bool send(wire::Type type, uint8_t flags, std::span<std::byte> head, const transport::Body& body,
+            transport::Cookie cookie, const transport::SendOptions& options) noexcept;
+  bool send(wire::Type type, Bytes fields, const Contents& contents) noexcept;
+  template <class Fields>
+  bool send(const Fields& fields, const Contents& contents = {}) noexcept {
+    return send(Fields::type, wire::bytes_of(fields), contents);
+  }
+  // Sends a frame with an id by which the peer can answer, and begins the operation.
+  template <class Op, class Fields>
+  bool ask(Op& operation, Fields fields, const Contents& contents = {}) noexcept {
+    constexpr bool gets_reply = Fields::type != wire::Type::rts && Fields::type != wire::Type::cts;
+    if (gets_reply && !may_await_reply()) return false;
+    const auto id = awaiting_.insert(operation);
+    if (!id) return false;
+    fields.id = *id;
+    if (!send(fields, contents)) {
+      awaiting_.erase(*id);
+      return false;
+    }
+    operation.id = *id;
+    replies_awaited_ += gets_reply ? 1 : 0;
+    begin(operation);
+    watch();
+    return true;
+  }
+  bool send_control() noexcept;
+  // Has the next control frame carry this flag.
+  void tell(uint8_t flag) noexcept;
+  // Whether a new request would go at once, whatever it is.
+  bool can_begin() noexcept;
+
+  // Answers.
+  Operation* awaiting(uint32_t id) const noexcept { return awaiting_.find(id); }
+  void stop_awaiting(Operation& operation) noexcept { awaiting_.erase(std::exchange(operation.id, wire::no_id)); }
+  void reply_received(Operation& operation) noexcept {
+    stop_awaiting(operation);
+    --replies_awaited_;
+  }
+  // A peer that asks for more replies than this has broken the protocol.
+  bool may_owe_reply() const noexcept { return replies_due_ < wire::max_replies_due; }
+  void owe_reply() noexcept { ++replies_due_; }
+  bool send_reply(uint32_t id, wire::Verdict verdict, iovec payload = {}) noexcept;
+
+  // Operations.
+  template <class Op>
+  void begin(Op& operation) noexcept {
+    if (operation.connection != nullptr) return;
+    operation.connection = this;
+    operations_.push_back(operation);
+    if constexpr (std::is_base_of_v<Transmit, Op>) operation.stop_waiting();
+  }
+  Operation* any_operation() noexcept { return operations_.empty() ? nullptr : &operations_.front(); }
+  // Work that the peer started has a queue of its own, so that it never waits behind our requests.
+  void enqueue_response(Operation& operation) noexcept {
+    responses_.push_back(operation);
+    wake();
+  }
+  List<Operation, InQueue>& responses() noexcept { return responses_; }
+  // The eager message whose next segment comes next.
+  Operation*& assembling() noexcept { return assembling_; }
+  // The transport's keys for regions that the peer inherited.
+  std::unordered_map<uint64_t, uint32_t>& inherited_keys() noexcept { return inherited_keys_; }
+
+  // Scheduling.
+  void wake() noexcept { enlist<Connection, Ready>(lists_.ready, *this); }
+  void watch() noexcept {
+    if (!Hook<Watched>::is_linked()) start_watching();
+  }
+  // Records whether the last attempt to send left anything behind.
+  void set_stalled(bool is_stalled) noexcept;
+  // Whether an arriving frame cannot make anything else possible, and is within its credits.
+  bool is_settled() const noexcept { return is_settled_; }
+  bool waits_for_peer() const noexcept;
+  bool is_unused() const noexcept;
+  // For how many calls with this timer no frame has arrived.
+  enum class Timer { keepalive, loan, goodbye };
+  unsigned count_silent_tick(Timer timer) noexcept;
+
+  // Closing. After our goodbye we begin no request, until the peer has closed or told us to stay.
+  void say_goodbye() noexcept;
+  bool has_said_goodbye() const noexcept { return has_said_goodbye_; }
+  bool has_heard_goodbye() const noexcept { return has_heard_goodbye_; }
+  void stay() noexcept;
+  void control_received(uint8_t flags) noexcept;
+  // What has begun fails with `error` once the transport has let go of it. Other requests stay with the peer.
+  [[gnu::cold]] void close(int error) noexcept;
+  // The peer broke the protocol, and nothing more of its is read.
+  void distrust() noexcept { is_distrusted_ = true; }
+  bool is_distrusted() const noexcept { return is_distrusted_; }
+
+ private:
+  bool may_await_reply() const noexcept { return replies_awaited_ < wire::max_replies_due; }
+  void start_watching() noexcept;
+
+  struct Silence {
+    uint32_t activity = 0;
+    unsigned ticks = 0;
+  };
+
+  Flow flow_;
+  PeerRef peer_;
+  size_t inline_bound_ = 0;
+  size_t segment_size_ = 0;
+  bool is_settled_ = false;
+  bool is_distrusted_ = false;
+  bool has_said_goodbye_ = false;
+  bool has_heard_goodbye_ = false;
+  uint32_t replies_awaited_ = 0;
+  uint32_t replies_due_ = 0;
+  WorkLists& lists_;
+  wire::Hello peer_hello_{};
+  List<Operation, InQueue> responses_;
+  List<Operation, OnConnection> operations_;
+  IdTable<Operation> awaiting_;
+  Operation* assembling_ = nullptr;
+  std::unordered_map<uint64_t, uint32_t> inherited_keys_;
+  std::array<Silence, 3> silences_{};
+};
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "protocol/native/dispatcher.hpp"
+
+namespace forkverbs::protocol::native {
+
+// Decides which connections an endpoint has: it makes one at the first request, keeps one of two that cross,
+// tries again after a failure, and ends those that have failed or that a removed peer no longer uses.
+class Connector final : public transport::Handshake<Channel> {
+ public:
+  Connector(WorkLists& lists, PeerTable& peers, Dispatcher& dispatcher, CreditPool& credits,
+            UnexpectedMessages& unexpected) noexcept
+      : lists_{lists}, peers_{peers}, dispatcher_{dispatcher}, credits_{credits}, unexpected_{unexpected} {}
+
+  Status listen(bool wants_rma_notices, size_t eager_limit) noexcept;
+  // Starts a connection, unless the peer has one or waits for its next try. A failure reaches its requests.
+  void connect(Peer& peer) noexcept;
+  // The peer has left the address vector.
+  void retire(Peer& peer) noexcept;
+  // True to be called at the next tick too.
+  bool tick() noexcept;
+
+  // Closes a connection that has failed, and fails the requests that waited for it too.
+  [[gnu::cold]] void fail(Connection& connection, int error) noexcept;
+  void destroy(Connection& connection) noexcept;
+  // Closes every connection, fails every request, and refuses all callers from now on.
+  void stop(int error) noexcept;
+  List<Connection>& connections() noexcept { return connections_; }
+
+  Channel* on_request(const SocketAddress& caller, Bytes data, transport::Greeting& refusal) noexcept override;
+  Result<transport::Greeting> hello_for(Channel& channel) noexcept override;
+  Status on_answer(Channel& channel, Bytes data) noexcept override;
+  void on_established(Channel& channel) noexcept override;
+  void on_failed(Channel& channel, const transport::Failure& failure) noexcept override;
+
+ private:
+  Connection* create(PeerRef peer) noexcept;
+  void note_failure(Peer& peer, int error, bool is_final) noexcept;
+  void tick(Connection& connection) noexcept;
+  bool wind_down(Connection& connection) noexcept;
+
+  WorkLists& lists_;
+  PeerTable& peers_;
+  Dispatcher& dispatcher_;
+  CreditPool& credits_;
+  UnexpectedMessages& unexpected_;
+  // What all of our hellos have in common.
+  wire::Hello hello_{};
+  bool has_stopped_ = false;
+  List<Connection> connections_;
+  // Each holds a reference.
+  List<Peer> retrying_;
+};
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/dispatcher.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+using Kind = Operation::Kind;
+
+// Calls `visit` with the operation as its own type.
+template <class Visit>
+[[gnu::always_inline]] inline auto as_own_type(Operation& operation, Visit visit) noexcept {
+  switch (operation.kind) {
+    case Kind::eager_send: return visit(static_cast<EagerSend&>(operation));
+    case Kind::eager_receive: return visit(static_cast<EagerReceive&>(operation));
+    case Kind::rendezvous_send: return visit(static_cast<RendezvousSend&>(operation));
+    case Kind::rendezvous_receive: return visit(static_cast<RendezvousReceive&>(operation));
+    case Kind::rma: return visit(static_cast<RmaOperation&>(operation));
+    case Kind::atomic: return visit(static_cast<AtomicOperation&>(operation));
+    default: return visit(static_cast<Reply&>(operation));
+  }
+}
+
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+// This version has no option of its own, and skips those that a later one offers.
+Outcome skip_options(Bytes body) noexcept {
+  while (!body.empty()) {
+    const auto* option = wire::take<wire::Option>(body);
+    if (option == nullptr || wire::take<std::byte>(body, option->length) == nullptr) return Outcome::violation;
+  }
+  return Outcome::handled;
+}
+
+}  // namespace
+
+Outcome Dispatcher::on_frame(Connection& connection, Bytes frame, std::optional<uint32_t> invalidated) noexcept {
+  Flow& flow = connection.flow();
+  if (frame.size() < sizeof(wire::Header) || flow.is_overdrawn()) return Outcome::violation;
+  const auto& header = *reinterpret_cast<const wire::Header*>(frame.data());
+  if (header.flags > wire::known_flags) return Outcome::violation;
+  if (const Outcome outcome = dispatch(connection, header, frame, invalidated); outcome != Outcome::handled)
+    return outcome;
+  flow.received(header.credits);
+  if (flow.should_return() && header.type != wire::Type::control) credits_.grow(connection);
+  if (flow.should_return() || !connection.is_settled()) connection.wake();
+  return Outcome::handled;
+}
+
+inline Outcome Dispatcher::dispatch(Connection& connection, const wire::Header& header, Bytes frame,
+                                    std::optional<uint32_t> invalidated) noexcept {
+  const Bytes body = frame.subspan(sizeof header);
+  switch (header.type) {
+    case wire::Type::eager: return protocols_.eager.on_eager(connection, header.flags, frame);
+    case wire::Type::first: return protocols_.eager.on_first(connection, header.flags, body);
+    case wire::Type::next: return protocols_.eager.on_next(connection, body);
+    case wire::Type::rts: return protocols_.rendezvous.on_rts(connection, header.flags, body);
+    case wire::Type::cts: return protocols_.rendezvous.on_cts(connection, body);
+    case wire::Type::data: return protocols_.rendezvous.on_data(connection, body);
+    case wire::Type::fin: return protocols_.rendezvous.on_fin(connection, body, invalidated);
+    case wire::Type::atomic: return protocols_.atomics.on_atomic(connection, header.flags, body);
+    case wire::Type::notice: return protocols_.rma.on_notice(connection, header.flags, body);
+    case wire::Type::key_query: return protocols_.rma.on_key_query(connection, body);
+    case wire::Type::reply: return on_reply(connection, body);
+    case wire::Type::control: return on_control(connection, header.flags, body);
+    case wire::Type::options: return skip_options(body);
+    default: return Outcome::violation;
+  }
+}
+
+Outcome Dispatcher::on_reply(Connection& connection, Bytes body) noexcept {
+  const auto* reply = wire::take<wire::Reply>(body);
+  Operation* request = reply != nullptr ? connection.awaiting(reply->request_id) : nullptr;
+  if (request == nullptr) return Outcome::violation;
+  const int error = wire::error_of(reply->verdict);
+  return as_own_type(*request,
+                     Overloaded{[&](EagerSend& send) { return protocols_.eager.on_reply(send, error, body); },
+                                [&](RmaOperation& rma) { return protocols_.rma.on_reply(rma, error, body); },
+                                [&](AtomicOperation& atomic) { return protocols_.atomics.on_reply(atomic, error, body); },
+                                [](Operation& /*other*/) { return Outcome::violation; }});
+}
+
+Outcome Dispatcher::on_control(Connection& connection, uint8_t flags, Bytes body) noexcept {
+  const auto* control = wire::take_all<wire::Control>(body);
+  if (control == nullptr || !credits_.take_back(connection, control->released)) return Outcome::violation;
+  connection.control_received(flags);
+  connection.wake();
+  return Outcome::handled;
+}
+
+void Dispatcher::return_credits(Connection& connection) noexcept {
+  credits_.grow(connection);
+  pump(connection);
+}
+
+void Dispatcher::on_sent(Operation& operation, int error, int provider_error) noexcept {
+  if (error != 0 && operation.error == 0) {
+    operation.error = error;
+    operation.provider_error = provider_error;
+  }
+  if (--operation.posted != 0) return;
+  as_own_type(operation, [this]<class Op>(Op& typed) {
+    if constexpr (std::is_base_of_v<Transmit, Op>) {
+      if (typed.state == Op::State::done) return operations_.end(typed);
+    }
+    if constexpr (std::is_same_v<Op, RmaOperation>) Rma::on_sent(typed);
+    if constexpr (std::is_same_v<Op, RendezvousReceive>) Rendezvous::on_sent(typed);
+  });
+}
+
+void Dispatcher::pump(Connection& connection) noexcept {
+  connection.Hook<Ready>::unlink();
+  if (!connection.is_established()) return;
+  const Flow& flow = connection.flow();
+  if (flow.has_news() && !connection.send_control()) return connection.set_stalled(true);
+  bool sent_all = drain(connection, connection.responses());
+  if (auto& requests = connection.peer().requests; !requests.empty() && connection.carries_requests())
+    sent_all &= !connection.has_said_goodbye() && drain(connection, requests);
+  if (flow.should_return()) sent_all &= connection.send_control();
+  connection.set_stalled(!sent_all);
+}
+
+inline bool Dispatcher::drain(Connection& connection, List<Operation, InQueue>& queue) noexcept {
+  while (!queue.empty()) {
+    if (!advance(connection, queue.front())) return false;
+  }
+  return true;
+}
+
+// True if the operation has left its queue, and false if it has to wait.
+bool Dispatcher::advance(Connection& connection, Operation& operation) noexcept {
+  Protocols& to = protocols_;
+  return as_own_type(
+      operation,
+      Overloaded{[&](EagerSend& send) {
+                   if (send.state == EagerSend::State::queued && !Eager::may_go(connection, send))
+                     return to.rendezvous.replace(send);
+                   return to.eager.advance(connection, send);
+                 },
+                 [&](EagerReceive& receiver) { return to.eager.advance(connection, receiver); },
+                 [&](RendezvousSend& send) { return to.rendezvous.advance(connection, send); },
+                 [&](RendezvousReceive& receiver) { return to.rendezvous.advance(connection, receiver); },
+                 [&](RmaOperation& rma) { return to.rma.advance(connection, rma); },
+                 [&](AtomicOperation& atomic) { return to.atomics.advance(connection, atomic); },
+                 [&](Reply& reply) { return to.replies.advance(connection, reply); }});
+}
+
+void Dispatcher::fail(Operation& operation, int error) noexcept {
+  as_own_type(operation, Overloaded{[&](EagerReceive& receiver) { protocols_.eager.fail(receiver, error); },
+                                    [&](RendezvousReceive& receiver) { protocols_.rendezvous.fail(receiver, error); },
+                                    [&](Reply& reply) { protocols_.replies.fail(reply, error); },
+                                    [&](auto& transmit) { operations_.end(transmit, error); }});
+}
+
+void Dispatcher::fail_begun(Connection& connection) noexcept {
+  while (Operation* operation = connection.any_operation()) fail(*operation, connection.channel().error());
+  protocols_.rendezvous.forget_offers(connection);
+}
+
+void Dispatcher::fail_waiting(Peer& peer, int error) noexcept {
+  const PeerRef kept{&peer};
+  while (!peer.requests.empty()) fail(peer.requests.front(), error);
+}
+
+}  // namespace forkverbs::protocol::native

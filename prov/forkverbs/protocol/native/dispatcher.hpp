@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "protocol/native/atomic.hpp"
+#include "protocol/native/rendezvous.hpp"
+#include "protocol/native/rma.hpp"
+
+namespace forkverbs::protocol::native {
+
+// The four protocols, with what they share.
+struct Protocols {
+  Protocols(Operations& operations, Reporter& reporter, Inbox& inbox, UnexpectedMessages& unexpected,
+            Transport& transport) noexcept
+      : replies{operations, reporter},
+        eager{operations, inbox, unexpected, transport.frame_size()},
+        rendezvous{operations, inbox, unexpected, transport.memory()},
+        rma{operations, replies, transport.memory()},
+        atomics{operations, replies, transport.memory()} {}
+
+  Replies replies;
+  Eager eager;
+  Rendezvous rendezvous;
+  Rma rma;
+  Atomics atomics;
+};
+
+// Hands each frame and each operation to its protocol. Handling an event only queues work and wakes
+// connections. Nothing is sent until run(), so no protocol is ever entered twice.
+class Dispatcher {
+ public:
+  Dispatcher(Protocols& protocols, Operations& operations, CreditPool& credits, WorkLists& lists) noexcept
+      : protocols_{protocols}, operations_{operations}, credits_{credits}, lists_{lists} {}
+
+  // Sends whatever the connections that were woken have waiting, and may send now.
+  void run() noexcept {
+    while (!lists_.ready.empty()) pump(lists_.ready.front());
+  }
+  // After a frame that leaves the peer short of credits.
+  [[gnu::noinline]] void return_credits(Connection& connection) noexcept;
+
+  Outcome on_frame(Connection& connection, Bytes frame, std::optional<uint32_t> invalidated) noexcept;
+  void on_sent(Operation& operation, int error, int provider_error) noexcept;
+
+  // Ends an operation that the transport has no request of.
+  void fail(Operation& operation, int error) noexcept;
+  // Ends all that had begun on a connection that has closed.
+  void fail_begun(Connection& connection) noexcept;
+  // Ends the peer's requests that have not begun.
+  void fail_waiting(Peer& peer, int error) noexcept;
+
+ private:
+  Outcome dispatch(Connection& connection, const wire::Header& header, Bytes frame,
+                   std::optional<uint32_t> invalidated) noexcept;
+  Outcome on_reply(Connection& connection, Bytes body) noexcept;
+  Outcome on_control(Connection& connection, uint8_t flags, Bytes body) noexcept;
+  void pump(Connection& connection) noexcept;
+  bool drain(Connection& connection, List<Operation, InQueue>& queue) noexcept;
+  bool advance(Connection& connection, Operation& operation) noexcept;
+
+  Protocols& protocols_;
+  Operations& operations_;
+  CreditPool& credits_;
+  WorkLists& lists_;
+};
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/eager.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+Outcome check_hold(Connection& connection, size_t length) noexcept {
+  return length <= wire::max_unheld || connection.flow().admit_unexpected() ? Outcome::handled
+                                                                            : Outcome::violation;
+}
+
+bool wants_reply(const EagerSend& send) noexcept {
+  return (send.flags & FI_DELIVERY_COMPLETE) != 0;
+}
+
+// The last frame's acknowledgement ends a send, unless a reply will and the transport has made a copy.
+Operation* waiting_for(EagerSend& send, const transport::Body& segment) noexcept {
+  const bool is_last = segment.offset + segment.length == send.length;
+  return is_last && (!wants_reply(send) || send.key) ? &send : nullptr;
+}
+
+}  // namespace
+
+// The sender.
+
+bool Eager::send_whole(Connection& connection, const core::Message& message, size_t length,
+                       const transport::SendOptions& options) noexcept {
+  std::array<std::byte, wire::max_eager_head> head;
+  const uint8_t flags = wire::flags_of(message.flags);
+  const size_t head_length = store_head(head.data(), flags, message.tag, message.data);
+  return connection.send(wire::Type::eager, flags, {head.data(), head_length},
+                         {message.iov, 0, length, Send::key_of(message)}, {message.context, message.flags},
+                         options);
+}
+
+bool Eager::send_first(Connection& connection, EagerSend& send) noexcept {
+  const transport::Body segment = send.next_segment(connection);
+  const Contents contents{wire::flags_of(send.flags), {}, segment, waiting_for(send, segment)};
+  const wire::First first{send.tag, send.data, static_cast<uint32_t>(send.length), wire::no_id};
+  bool was_sent = false;
+  if (wants_reply(send)) {
+    was_sent = connection.ask(send, first, contents);
+  } else if (segment.length < send.length) {
+    was_sent = connection.send(first, contents);
+  } else {
+    std::array<std::byte, wire::max_eager_head> head;
+    const size_t length = store_head(head.data(), contents.flags, send.tag, send.data);
+    was_sent = connection.send(wire::Type::eager, Bytes{head.data(), length}.subspan(sizeof(wire::Header)), contents);
+  }
+  if (!was_sent) return false;
+  connection.begin(send);
+  send.offset = segment.length;
+  send.state = EagerSend::State::sending;
+  return true;
+}
+
+bool Eager::advance(Connection& connection, EagerSend& send) noexcept {
+  if (send.state == EagerSend::State::queued && !send_first(connection, send)) return false;
+  FV_ASSERT(send.state == EagerSend::State::sending);
+  while (send.offset < send.length) {
+    const transport::Body segment = send.next_segment(connection);
+    if (!connection.send(wire::Type::next, {}, {.body = segment, .waiting = waiting_for(send, segment)}))
+      return false;
+    send.offset += segment.length;
+  }
+  if (wants_reply(send)) {
+    send.state = EagerSend::State::awaiting_reply;
+    send.dequeue();
+  } else {
+    operations_.finish(send);
+  }
+  return true;
+}
+
+Outcome Eager::on_reply(EagerSend& send, int error, Bytes payload) noexcept {
+  if (send.state != EagerSend::State::awaiting_reply || !payload.empty()) return Outcome::violation;
+  send.connection->reply_received(send);
+  operations_.finish(send, error);
+  return Outcome::handled;
+}
+
+// The receiver.
+
+Outcome Eager::on_eager(Connection& connection, uint8_t flags, Bytes frame) noexcept {
+  if (frame.size() < wire::eager_head_length(flags)) return Outcome::violation;
+  const Envelope envelope = load_head(frame, flags);
+  const std::byte* payload = frame.last(envelope.length).data();
+  if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
+    Receive* receive = inbox_.take(*posted, envelope.length);
+    if (receive == nullptr) return Outcome::later;
+    scatter(receive->iov(), 0, payload, envelope.length);
+    inbox_.complete(*receive, envelope, connection.peer());
+    return Outcome::handled;
+  }
+  auto* message = unexpected_.keep(connection, UnexpectedMessage::State::whole, flags, envelope, envelope.length);
+  if (message == nullptr) return Outcome::later;
+  copy_short(message->payload(), payload, envelope.length);
+  return check_hold(connection, envelope.length);
+}
+
+// The message is matched now, so that its place in the order is kept however long its data takes.
+Outcome Eager::on_first(Connection& connection, uint8_t flags, Bytes body) noexcept {
+  const auto* first = wire::take<wire::First>(body);
+  if (first == nullptr || first->length > limit_ || connection.assembling() != nullptr ||
+      (first->id != wire::no_id && !connection.may_owe_reply()))
+    return Outcome::violation;
+  auto* receiver = operations_.create<EagerReceive>();
+  if (receiver == nullptr) return Outcome::later;
+  const Envelope& envelope = receiver->envelope = envelope_of(flags, first->tag, first->data, first->length);
+  if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
+    receiver->receive = inbox_.take(*posted, envelope.length);
+  } else {
+    receiver->message =
+        unexpected_.keep(connection, UnexpectedMessage::State::assembling, flags, envelope, envelope.length);
+  }
+  if (receiver->receive == nullptr && receiver->message == nullptr) {
+    operations_.destroy(*receiver);
+    return Outcome::later;
+  }
+  receiver->reply_id = first->id;
+  if (first->id != wire::no_id) connection.owe_reply();
+  connection.begin(*receiver);
+  connection.assembling() = receiver;
+  if (body.size() < envelope.length) connection.watch();
+  if (receiver->message == nullptr) return on_next(connection, body);
+  receiver->message->receiver = receiver;
+  return check_hold(connection, envelope.length) == Outcome::handled ? on_next(connection, body)
+                                                                     : Outcome::violation;
+}
+
+Outcome Eager::on_next(Connection& connection, Bytes payload) noexcept {
+  auto* receiver = static_cast<EagerReceive*>(connection.assembling());
+  if (receiver == nullptr || payload.size() > receiver->envelope.length - receiver->offset)
+    return Outcome::violation;
+  FV_ASSERT(receiver->state == EagerReceive::State::assembling);
+  if (receiver->receive != nullptr)
+    scatter(receiver->receive->iov(), receiver->offset, payload.data(), payload.size());
+  if (receiver->message != nullptr) std::ranges::copy(payload, receiver->message->payload() + receiver->offset);
+  receiver->offset += payload.size();
+  if (receiver->offset < receiver->envelope.length) return Outcome::handled;
+
+  connection.assembling() = nullptr;
+  if (receiver->reply_id == wire::no_id) {
+    complete(*receiver);
+  } else {
+    // The application may stop calling us once it has the message, so the reply goes first.
+    receiver->state = EagerReceive::State::replying;
+    connection.enqueue_response(*receiver);
+  }
+  return Outcome::handled;
+}
+
+bool Eager::advance(Connection& connection, EagerReceive& receiver) noexcept {
+  FV_ASSERT(receiver.state == EagerReceive::State::replying);
+  if (!connection.send_reply(receiver.reply_id, wire::Verdict::success)) return false;
+  complete(receiver);
+  return true;
+}
+
+void Eager::complete(EagerReceive& receiver) noexcept {
+  if (receiver.receive != nullptr)
+    inbox_.complete(*receiver.receive, receiver.envelope, receiver.connection->peer());
+  if (receiver.message != nullptr) receiver.message->state = UnexpectedMessage::State::whole;
+  operations_.destroy(receiver);
+}
+
+// A message that has wholly arrived outlives its connection, except in a child, where it is the parent's.
+void Eager::fail(EagerReceive& receiver, int error) noexcept {
+  if (receiver.state == EagerReceive::State::replying && error != FI_ECANCELED) return complete(receiver);
+  if (receiver.receive != nullptr) inbox_.fail(*receiver.receive, error, &receiver.connection->peer());
+  if (receiver.message != nullptr) unexpected_.forget(*receiver.message);
+  operations_.destroy(receiver);
+}
+
+void Eager::deliver(UnexpectedMessage& message, Receive* receive) noexcept {
+  if (message.state == UnexpectedMessage::State::assembling) {
+    auto& receiver = static_cast<EagerReceive&>(*message.receiver);
+    if (receive != nullptr) scatter(receive->iov(), 0, message.payload(), receiver.offset);
+    receiver.message = nullptr;
+    receiver.receive = receive;
+  } else if (receive != nullptr) {
+    scatter(receive->iov(), 0, message.payload(), message.length);
+    inbox_.complete(*receive, message.envelope(), *message.sender);
+  }
+  unexpected_.forget(message);
+}
+
+}  // namespace forkverbs::protocol::native

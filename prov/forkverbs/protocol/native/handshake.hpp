@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <array>
+
+#include "protocol/native/wire.hpp"
+
+// What two RDM endpoints say in their connection messages, and which of two connections they keep.
+namespace forkverbs::protocol::native::wire {
+
+inline constexpr std::array<char, 4> magic{'F', 'V', 'R', 'B'};
+inline constexpr uint8_t version = 2;
+
+// The endpoint wants a frame after each RMA that reaches it.
+inline constexpr uint8_t wants_rma_notices = 1;
+// The endpoint already has too many unexpected messages, so a hold is on from the start.
+inline constexpr uint8_t starts_held = 2;
+
+// In a request, and in the answer that accepts it.
+struct Hello {
+  std::array<char, 4> mark = magic;
+  // The versions that the sender speaks. An answer names one.
+  uint8_t newest_version = version;
+  uint8_t oldest_version = version;
+  uint8_t flags;
+  // How many frames the other side may send at first.
+  uint8_t credits;
+  // Drawn at random for each life of an endpoint in a process.
+  U64 incarnation;
+  // How many requests the endpoint has made, this one included.
+  U32 attempt;
+  U16 listening_port;
+  // Keys of this generation hold the NIC's own.
+  U16 key_generation;
+  // The longest frame, and the longest eager message, that the sender of this hello takes.
+  U16 frame_size;
+  U32 eager_limit;
+};
+
+enum class Reason : uint8_t {
+  no_common_version = 1,
+  foreign,  // not a forkverbs RDM endpoint
+  crossed,  // our own request to you takes its place
+  duplicate,
+  busy,
+};
+
+// In the answer that rejects a request.
+struct Refusal {
+  std::array<char, 4> mark = magic;
+  uint8_t newest_version = version;
+  uint8_t oldest_version = version;
+  Reason reason;
+};
+
+// A request has room for 31 bytes beside the connection data of ofi_rxm.
+static_assert(sizeof(Hello) == 30 && sizeof(Refusal) == 7);
+
+struct DecodedHello {
+  std::optional<Hello> hello;
+  // Why there is none.
+  Reason fault;
+};
+
+DecodedHello decode_hello(Bytes data) noexcept;
+std::optional<Refusal> decode_refusal(Bytes data) noexcept;
+
+// Where an endpoint stands with the peer that a request comes from.
+struct Standing {
+  enum class State {
+    apart,      // no connection
+    resolving,  // we mean to connect, and have not asked yet
+    asking,     // our request is on its way
+    joined,     // one side has accepted
+  };
+  State state;
+  // From the peer's last hello, if joined.
+  uint64_t incarnation;
+  uint32_t attempt;
+};
+
+enum class Decision {
+  accept,       // and send on it, giving up any request of ours
+  accept_self,  // the other end of a connection to ourselves
+  replace,      // accept, and send on it once it is established, so that a stale request harms nothing
+  crossed,
+  duplicate,
+};
+
+Decision decide(uint64_t own_incarnation, const Standing& standing, const Hello& request) noexcept;
+
+}  // namespace forkverbs::protocol::native::wire

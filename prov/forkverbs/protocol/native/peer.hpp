@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <boost/smart_ptr/intrusive_ptr.hpp>
+#include <unordered_map>
+#include <vector>
+
+#include "core/av.hpp"
+#include "protocol/inbox.hpp"
+
+namespace forkverbs::protocol::native {
+
+class Connection;
+class PeerTable;
+struct Operation;
+struct UnexpectedMessage;
+
+// Tags of the hooks by which an operation waits its turn to send, and a message is known to its sender.
+struct InQueue;
+struct FromPeer;
+
+// The record of another endpoint, which is known by the address that it listens on. It lasts while anything
+// refers to it. Its hook is for the list of those that wait to be connected to again.
+struct Peer : Sender, Hook<> {
+  // The connection that carries our requests, established or not. It is also `direct` while a new request
+  // may go on it at once.
+  Connection* direct = nullptr;
+  Connection* connection = nullptr;
+  // Requests that have not wholly gone, in the application's order, and how many of them have not begun.
+  List<Operation, InQueue> requests;
+  size_t waiting = 0;
+  // Its unexpected messages, oldest first, and what they count towards the limit.
+  List<UnexpectedMessage, FromPeer> messages;
+  size_t kept_bytes = 0;
+  bool was_removed = false;
+
+  struct Connecting {
+    // Ticks since it first failed, or zero.
+    unsigned failing_for = 0;
+    // A caller was told to try again meanwhile. If connecting fails, its next try gets the error.
+    bool has_turned_away = false;
+    int error = 0;
+    Milliseconds error_time = 0;
+  } connecting;
+
+  size_t references = 0;
+  PeerTable* table = nullptr;
+};
+
+using PeerRef = boost::intrusive_ptr<Peer>;
+
+class PeerTable {
+ public:
+  PeerTable();
+  ~PeerTable();
+
+  void use_av(const core::Av& av) noexcept { av_ = &av; }
+
+  // Null until at() has been called for this index.
+  Peer* known(fi_addr_t index) const noexcept {
+    return index < index_count_ ? by_index_[index].get() : nullptr;
+  }
+  Connection* direct(fi_addr_t index) const noexcept {
+    const Peer* peer = known(index);
+    return peer != nullptr ? peer->direct : nullptr;
+  }
+  Result<Peer*> at(fi_addr_t index) noexcept;
+  Result<PeerRef> with_address(const SocketAddress& address) noexcept;
+  // Follows the address vector. Returns the peer, if there is one at that address.
+  PeerRef set_index(const SocketAddress& address, fi_addr_t index) noexcept;
+
+  template <class Visit>
+  void for_each(Visit visit) noexcept {
+    for (auto next = by_address_.begin(); next != by_address_.end();) {
+      const PeerRef peer{&next->second};
+      visit(*peer);
+      ++next;
+    }
+  }
+
+  friend void intrusive_ptr_release(Peer* peer) noexcept;
+
+ private:
+  [[gnu::cold]] void erase(Peer& peer) noexcept;
+
+  const core::Av* av_ = nullptr;
+  std::unordered_map<SocketAddress, Peer, SocketAddressHash> by_address_;
+  std::vector<PeerRef> by_index_;
+  // Kept, since a vector has to work its size out.
+  size_t index_count_ = 0;
+};
+
+inline void intrusive_ptr_add_ref(Peer* peer) noexcept {
+  ++peer->references;
+}
+
+inline void intrusive_ptr_release(Peer* peer) noexcept {
+  if (--peer->references == 0) [[unlikely]]
+    peer->table->erase(*peer);
+}
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/rendezvous.hpp"
+
+// Both sides of rendezvous. The receiver reads the message if the RTS says where it lies, and otherwise asks
+// for copies. If it wants no byte, it goes straight to the FIN.
+//
+//   RendezvousSend                                      RendezvousReceive
+//
+//   queued            ------- RTS, with ranges ------>  (an UnexpectedMessage until a receive matches)
+//   awaiting_match                                      pinning
+//                     <========== RDMA reads ========   reading, awaiting_reads
+//   done              <------------- FIN ------------   sending_fin, and then the receive completes
+//
+//   queued            ------ RTS, without ranges ---->  (an UnexpectedMessage until a receive matches)
+//   awaiting_match    <------------- CTS ------------   sending_cts
+//   sending_data      ---------- data frames -------->  awaiting_data
+//   awaiting_fin
+//   done              <------------- FIN ------------   sending_fin, and then the receive completes
+namespace forkverbs::protocol::native {
+namespace {
+
+using Sending = RendezvousSend::State;
+using Receiving = RendezvousReceive::State;
+
+// Null unless the peer's id names an operation of this kind.
+template <class Op>
+Op* awaiting(const Connection& connection, uint32_t id) noexcept {
+  Operation* operation = connection.awaiting(id);
+  return operation != nullptr && operation->kind == Op::own_kind ? static_cast<Op*>(operation) : nullptr;
+}
+
+void respond(RendezvousReceive& receiver, Receiving state) noexcept {
+  receiver.state = state;
+  receiver.connection->enqueue_response(receiver);
+}
+
+}  // namespace
+
+// The sender.
+
+Result<Transmit*> Rendezvous::create(Peer& peer, const core::Message& message, size_t length,
+                                     bool exposes) noexcept {
+  auto* send = Send::create<RendezvousSend>(operations_, peer, message, length);
+  if (send == nullptr) return forkverbs::fail(FI_ENOMEM);
+  if (!exposes || (message.flags & FI_INJECT) != 0) return send;
+  const Status status =
+      memory_.prepare(send->buffers, message.iov, message.descriptors, transport::Use::expose, length);
+  if (status) return send;
+  operations_.withdraw(*send);
+  return forkverbs::fail(status.error());
+}
+
+bool Rendezvous::replace(EagerSend& eager) noexcept {
+  const core::Message message{eager.parts.iov(), nullptr, 0, eager.context, eager.flags, eager.data, eager.tag};
+  auto* send = Send::create<RendezvousSend>(operations_, *eager.peer, message, eager.length);
+  if (send == nullptr) return false;
+  send->key = eager.key;
+  operations_.enqueue(*send, eager.peer->requests.iterator_to(eager));
+  operations_.withdraw(eager);
+  return true;
+}
+
+bool Rendezvous::send_rts(Connection& connection, RendezvousSend& send) noexcept {
+  // The right to read belongs to this connection, so the send cannot move to another.
+  connection.begin(send);
+  if (!connection.channel().expose(send.buffers)) return false;
+  std::array<wire::Range, max_parts> ranges;
+  const size_t count = send.buffers.describe(ranges);
+  const uint8_t flags = wire::flags_of(send.flags) | (send.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
+  if (!connection.ask(send, wire::Rts{send.tag, send.data, send.length}, {flags, {ranges.data(), count}}))
+    return false;
+  send.state = Sending::awaiting_match;
+  send.dequeue();
+  return true;
+}
+
+bool Rendezvous::advance(Connection& connection, RendezvousSend& send) noexcept {
+  if (send.state == Sending::queued) return send_rts(connection, send);
+  FV_ASSERT(send.state == Sending::sending_data);
+  while (send.offset < send.length) {
+    const transport::Body segment = send.next_segment(connection);
+    if (!connection.send(wire::Data{send.cts_id}, {.body = segment, .waiting = send.key ? &send : nullptr}))
+      return false;
+    send.offset += segment.length;
+  }
+  send.state = Sending::awaiting_fin;
+  send.dequeue();
+  return true;
+}
+
+Outcome Rendezvous::on_cts(Connection& connection, Bytes body) noexcept {
+  const auto* cts = wire::take_all<wire::Cts>(body);
+  auto* send = cts != nullptr ? awaiting<RendezvousSend>(connection, cts->rts_id) : nullptr;
+  if (send == nullptr || send->state != Sending::awaiting_match || cts->length > send->length)
+    return Outcome::violation;
+  send->length = cts->length;
+  send->cts_id = cts->id;
+  send->state = Sending::sending_data;
+  connection.enqueue_response(*send);
+  return Outcome::handled;
+}
+
+Outcome Rendezvous::on_fin(Connection& connection, Bytes body, std::optional<uint32_t> invalidated) noexcept {
+  const auto* fin = wire::take_all<wire::Fin>(body);
+  auto* send = fin != nullptr ? awaiting<RendezvousSend>(connection, fin->rts_id) : nullptr;
+  if (send == nullptr || send->state == Sending::sending_data) return Outcome::violation;
+  connection.stop_awaiting(*send);
+  send->buffers.conceal(invalidated);
+  operations_.finish(*send, wire::error_of(fin->verdict));
+  return Outcome::handled;
+}
+
+// The receiver.
+
+Outcome Rendezvous::on_rts(Connection& connection, uint8_t flags, Bytes body) noexcept {
+  const auto* rts = wire::take<wire::Rts>(body);
+  std::span ranges{reinterpret_cast<const wire::Range*>(body.data()), body.size() / sizeof(wire::Range)};
+  if (rts == nullptr || rts->length > max_message || ranges.size() > max_parts ||
+      ranges.size_bytes() != body.size() || (!ranges.empty() && wire::total_length(ranges) != rts->length))
+    return Outcome::violation;
+  // Its data can no longer be had, and its sender gets an error.
+  if (connection.is_closing()) return Outcome::handled;
+
+  const Envelope envelope = envelope_of(flags, rts->tag, rts->data, rts->length);
+  if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
+    auto* receiver = operations_.create<RendezvousReceive>();
+    if (receiver == nullptr) return Outcome::later;
+    receiver->receive = inbox_.take(*posted, envelope.length);
+    if (receiver->receive == nullptr) {
+      operations_.destroy(*receiver);
+      return Outcome::later;
+    }
+    receiver->envelope = envelope;
+    receiver->rts_id = rts->id;
+    start(connection, *receiver, flags, ranges);
+    return Outcome::handled;
+  }
+
+  // In a flood, several ranges would cost too much to keep. Without them we ask for copies.
+  constexpr size_t many_messages = 1024;
+  if (ranges.size() > 1 && unexpected_.size() > many_messages) ranges = {};
+  auto* message =
+      unexpected_.keep(connection, UnexpectedMessage::State::at_sender, flags, envelope, ranges.size_bytes());
+  if (message == nullptr) return Outcome::later;
+  message->connection = &connection;
+  message->rts_id = rts->id;
+  std::ranges::copy(std::as_bytes(ranges), message->payload());
+  return Outcome::handled;
+}
+
+bool Rendezvous::deliver(UnexpectedMessage& message, Receive* receive, wire::Verdict verdict) noexcept {
+  auto* receiver = operations_.create<RendezvousReceive>();
+  if (receiver == nullptr) return false;
+  receiver->receive = receive;
+  receiver->envelope = message.envelope();
+  receiver->rts_id = message.rts_id;
+  receiver->verdict = verdict;
+  start(*message.connection, *receiver, message.flags,
+        {reinterpret_cast<const wire::Range*>(message.payload()), message.payload_size / sizeof(wire::Range)});
+  unexpected_.forget(message);
+  return true;
+}
+
+void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint8_t flags,
+                       std::span<const wire::Range> ranges) noexcept {
+  connection.begin(receiver);
+  const Receive* receive = receiver.receive;
+  Transfer& transfer = receiver.transfer;
+  transfer.length = receive != nullptr ? std::min(receiver.envelope.length, receive->capacity) : 0;
+  for (const wire::Range& range : ranges) transfer.ranges[transfer.range_count++] = range;
+  receiver.invalidates = (flags & wire::invalidate_flag) != 0 && ranges.size() == 1 && memory_.can_invalidate();
+  if (transfer.length == 0) return respond(receiver, Receiving::sending_fin);
+  if (ranges.empty()) return respond(receiver, Receiving::sending_cts);
+
+  // Only what the message will fill is pinned.
+  std::array<iovec, max_parts> filled{};
+  for_each_piece(receive->iov(), 0, transfer.length,
+                 [&](size_t part, std::byte* start, size_t length) { filled[part] = {start, length}; });
+  receiver.state = Receiving::pinning;
+  const Result<bool> is_ready = memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
+                                                      receive->descriptors.data(), transfer.length, &receiver);
+  if (!is_ready || *is_ready) on_prepared(receiver, is_ready.map([](bool) {}));
+}
+
+void Rendezvous::on_prepared(RendezvousReceive& receiver, const Status& status) noexcept {
+  FV_ASSERT(receiver.state == Receiving::pinning);
+  if (!status) {
+    inbox_.fail(*std::exchange(receiver.receive, nullptr), -status.error(), &receiver.connection->peer());
+    receiver.verdict = wire::Verdict::denied;
+  }
+  respond(receiver, status ? Receiving::reading : Receiving::sending_fin);
+}
+
+bool Rendezvous::advance(Connection& connection, RendezvousReceive& receiver) noexcept {
+  Transfer& transfer = receiver.transfer;
+  if (receiver.state == Receiving::reading) {
+    if (!transfer.post(connection, receiver, false)) return false;
+    receiver.state = Receiving::awaiting_reads;
+    receiver.dequeue();
+  } else if (receiver.state == Receiving::sending_cts) {
+    if (!connection.ask(receiver, wire::Cts{transfer.length, receiver.rts_id})) return false;
+    receiver.state = Receiving::awaiting_data;
+    receiver.dequeue();
+  } else {
+    // The application may stop calling us once it has the message, so the FIN goes first.
+    FV_ASSERT(receiver.state == Receiving::sending_fin);
+    Contents contents;
+    if (receiver.invalidates) contents.invalidate = static_cast<uint32_t>(transfer.ranges[0].key);
+    if (!connection.send(wire::Fin{receiver.rts_id, receiver.verdict}, contents)) return false;
+    complete(receiver);
+  }
+  return true;
+}
+
+void Rendezvous::on_sent(RendezvousReceive& receiver) noexcept {
+  if (receiver.state == Receiving::awaiting_reads && receiver.error == 0)
+    respond(receiver, Receiving::sending_fin);
+}
+
+Outcome Rendezvous::on_data(Connection& connection, Bytes body) noexcept {
+  const auto* data = wire::take<wire::Data>(body);
+  auto* receiver = data != nullptr ? awaiting<RendezvousReceive>(connection, data->cts_id) : nullptr;
+  if (receiver == nullptr || body.size() > receiver->transfer.length - receiver->transfer.offset)
+    return Outcome::violation;
+  FV_ASSERT(receiver->state == Receiving::awaiting_data);
+  Transfer& transfer = receiver->transfer;
+  scatter(receiver->receive->iov(), transfer.offset, body.data(), body.size());
+  transfer.offset += body.size();
+  if (transfer.offset == transfer.length) {
+    connection.stop_awaiting(*receiver);
+    respond(*receiver, Receiving::sending_fin);
+  }
+  return Outcome::handled;
+}
+
+void Rendezvous::complete(RendezvousReceive& receiver) noexcept {
+  if (receiver.receive != nullptr)
+    inbox_.complete(*receiver.receive, receiver.envelope, receiver.connection->peer());
+  operations_.destroy(receiver);
+}
+
+// A message that has wholly arrived outlives its connection, except in a child, where it is the parent's.
+void Rendezvous::fail(RendezvousReceive& receiver, int error) noexcept {
+  if (receiver.state == Receiving::sending_fin && error != FI_ECANCELED) return complete(receiver);
+  if (receiver.receive != nullptr) inbox_.fail(*receiver.receive, receiver.error != 0 ? receiver.error : error, &receiver.connection->peer());
+  operations_.destroy(receiver);
+}
+
+void Rendezvous::forget_offers(Connection& connection) noexcept {
+  for_each_item(connection.peer().messages, [&](UnexpectedMessage& message) {
+    if (message.state == UnexpectedMessage::State::at_sender && message.connection == &connection)
+      unexpected_.forget(message);
+  });
+}
+
+}  // namespace forkverbs::protocol::native

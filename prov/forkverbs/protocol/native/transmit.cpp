@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: BSD-2-Clause
+
+// Takes the application's sends, RMA and atomics.
+#include "protocol/native/worker.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+[[gnu::always_inline]] inline Result<size_t> checked_length(const core::Message& message) noexcept {
+  if (message.iov.size() > max_parts || has_null_part(message.iov)) return fail(FI_EINVAL);
+  const size_t length = total_length(message.iov);
+  if (length > ((message.flags & FI_INJECT) != 0 ? max_inject : max_message)) return fail(FI_EMSGSIZE);
+  for (size_t i = 0; i < message.iov.size() && message.descriptors != nullptr; ++i) {
+    if (!Memory::is_usable(message.descriptors[i])) return fail(FI_EFAULT);
+  }
+  return length;
+}
+
+}  // namespace
+
+// Nobody polls for a transmit that has no completion, so one left in a queue might never leave it.
+// The caller tries again instead, and each try makes progress.
+Status Worker::admit_unawaited(Peer& peer) noexcept {
+  constexpr Milliseconds error_lifetime = 5000;
+  const auto can_begin = [&] { return peer.connection != nullptr && peer.connection->can_begin(); };
+  if (peer.direct != nullptr && can_begin()) return {};
+  progress();
+  if (error_ != 0 || can_begin()) return {};
+  Peer::Connecting& connecting = peer.connecting;
+  if (const int error = std::exchange(connecting.error, 0);
+      error != 0 && transport_.now() - connecting.error_time < error_lifetime)
+    return fail(error);
+  if (peer.connection != nullptr && peer.connection->is_established()) {
+    peer.connection->watch();
+  } else {
+    connecting.has_turned_away = true;
+    connector_.connect(peer);
+  }
+  return fail(FI_EAGAIN);
+}
+
+// Only transmits that have not begun count towards the limit. One that waits for its receive must not keep
+// out a later one, which the peer may have to receive first.
+Result<Peer*> Worker::admit(fi_addr_t index, uint64_t flags) noexcept {
+  if (error_ != 0) return fail(error_);
+  if ((flags & unsupported_flags) != 0) return fail(FI_EBADFLAGS);
+  Peer* peer = peers_.known(index);
+  if (peer == nullptr) FV_TRY_ASSIGN(peer, peers_.at(index));
+  if (peer->waiting >= transmit_limit_) {
+    progress();
+    if (peer->waiting >= transmit_limit_) return fail(FI_EAGAIN);
+  }
+  if (!reporter_.is_awaited(flags)) FV_TRY(admit_unawaited(*peer));
+  if (error_ != 0) return fail(error_);
+  return peer;
+}
+
+ssize_t Worker::launch(const Result<Transmit*>& created) noexcept {
+  if (!created) return created.error();
+  Peer& peer = *(*created)->peer;
+  operations_.enqueue(**created, peer.requests.end());
+  if (error_ != 0) [[unlikely]] {
+    // The endpoint failed in another thread, while this one pinned memory.
+    dispatcher_.fail_waiting(peer, error_);
+  } else if (peer.connection != nullptr) {
+    peer.connection->wake();
+    dispatcher_.run();
+  } else {
+    connector_.connect(peer);
+  }
+  return 0;
+}
+
+ssize_t Worker::send(const core::Message& message) noexcept {
+  if (message.iov.size() == 1 && send_fast(message)) return 0;
+  const auto length = checked_length(message);
+  if (!length) return length.error();
+  const uint64_t flags = message.flags;
+  if (Connection* direct = peers_.direct(message.peer);
+      direct != nullptr && *length <= direct->segment_size() &&
+      (flags & (Eager::needs_answer | unsupported_flags)) == 0 && reporter_.accept_transmit(flags)) {
+    if (Eager::send_whole(*direct, message, *length, {reporter_.is_awaited(flags), (flags & FI_MORE) != 0}))
+      return 0;
+    reporter_.withdraw_transmit(flags);
+  }
+
+  const auto peer = admit(message.peer, flags);
+  if (!peer) return peer.error();
+  const bool is_large = *length > protocols_.eager.limit();
+  if (is_large || (flags & FI_MATCH_COMPLETE) != 0)
+    return launch(protocols_.rendezvous.create(**peer, message, *length, is_large));
+  auto* send = Send::create<EagerSend>(operations_, **peer, message, *length);
+  return send != nullptr ? launch(send) : -FI_ENOMEM;
+}
+
+ssize_t Worker::transfer(const core::Rma& request) noexcept {
+  const core::Message& local = request.local;
+  const auto length = checked_length(local);
+  if (!length) return length.error();
+  size_t remote_length = 0;
+  for (const fi_rma_iov& range : request.remote) remote_length += std::min(range.len, max_message);
+  if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length) return -FI_EINVAL;
+  if (Connection* direct = peers_.direct(local.peer);
+      direct != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
+      (local.flags & unsupported_flags) == 0 && reporter_.accept_transmit(local.flags)) {
+    if (Rma::post_whole(*direct, local, request.remote[0], reporter_.is_awaited(local.flags))) return 0;
+    reporter_.withdraw_transmit(local.flags);
+  }
+  const auto peer = admit(local.peer, local.flags);
+  return peer ? launch(protocols_.rma.create(**peer, request, *length)) : peer.error();
+}
+
+ssize_t Worker::apply(const core::Atomic& request) noexcept {
+  const auto length = Atomics::length_of(request);
+  if (!length) return length.error();
+  const auto peer = admit(request.peer, request.flags);
+  return peer ? launch(protocols_.atomics.create(**peer, request, *length)) : peer.error();
+}
+
+void Worker::cancel(void* context) noexcept {
+  Transmit* transmit = inbox_.cancel(context) ? nullptr : operations_.waiting_with(context);
+  if (transmit == nullptr) return;
+  if (Connection* connection = transmit->peer->connection) connection->wake();
+  dispatcher_.fail(*transmit, FI_ECANCELED);
+  dispatcher_.run();
+}
+
+}  // namespace forkverbs::protocol::native

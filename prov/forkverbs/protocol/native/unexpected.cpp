@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/unexpected.hpp"
+
+#include "base/settings.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+// Past the limit, a peer is still left alone while it has less than this here. Past the limit and the
+// margin, nobody is.
+constexpr size_t peer_allowance = size_t{32} << 10;
+constexpr size_t margin = size_t{16} << 20;
+
+// With its range, malloc's share and its buckets, a message that waits at its sender costs under 256 bytes.
+static_assert(sizeof(UnexpectedMessage) + std::max(sizeof(wire::Range), wire::max_unheld) <= 200);
+static_assert(sizeof(Claim) <= sizeof(UnexpectedMessage::nodes));
+
+// A hold would not make the others any cheaper.
+size_t counted_size(const UnexpectedMessage& message) noexcept {
+  const bool counts = message.state != UnexpectedMessage::State::at_sender && message.length > wire::max_unheld;
+  return counts ? sizeof message + message.length : 0;
+}
+
+void release(Connection& connection) noexcept {
+  connection.Hook<Holding>::unlink();
+  connection.flow().set_hold(false);
+  connection.wake();
+}
+
+}  // namespace
+
+UnexpectedMessage* UnexpectedMessages::keep(Connection& connection, State state, uint8_t flags,
+                                            const Envelope& envelope, size_t payload_size) noexcept {
+  auto* message = blocks_.create<UnexpectedMessage>(payload_size);
+  if (message == nullptr) return nullptr;
+  Peer& peer = connection.peer();
+  message->label = {peer.index, envelope.tag};
+  message->sender = &peer;
+  message->data = envelope.data;
+  message->length = envelope.length;
+  message->payload_size = static_cast<uint32_t>(payload_size);
+  message->flags = flags;
+  message->state = state;
+  queue(envelope.flags).push(*message);
+  peer.messages.push_back(*message);
+  ++size_;
+
+  const size_t size = counted_size(*message);
+  peer.kept_bytes += size;
+  kept_bytes_ += size;
+  if (kept_bytes_ > settings.unexpected_limit && size != 0) [[unlikely]] {
+    is_flooded_ |= kept_bytes_ - settings.unexpected_limit > margin;
+    if (is_flooded_ || peer.kept_bytes > peer_allowance) hold(connection);
+  }
+  return message;
+}
+
+void UnexpectedMessages::hold(Connection& connection) noexcept {
+  if (connection.flow().holds()) return;
+  holding_.push_back(connection);
+  connection.flow().set_hold(true);
+  connection.wake();
+}
+
+void UnexpectedMessages::forget(UnexpectedMessage& message) noexcept {
+  if (message.is_claimed) {
+    std::destroy_at(std::launder(reinterpret_cast<Claim*>(&message.nodes)));
+    std::construct_at(&message.nodes);
+  } else {
+    queue(message.envelope().flags).remove(message);
+  }
+  --size_;
+  const size_t size = counted_size(message);
+  message.sender->kept_bytes -= size;
+  kept_bytes_ -= size;
+  if (!holding_.empty() || is_flooded_) [[unlikely]]
+    review_holds(*message.sender);
+  blocks_.destroy(message, message.payload_size);
+}
+
+void UnexpectedMessages::review_holds(Peer& peer) noexcept {
+  const auto review = [this](Connection& connection) {
+    if (kept_bytes_ <= settings.unexpected_limit / 2 || connection.peer().kept_bytes <= peer_allowance / 2)
+      release(connection);
+  };
+  if (is_flooded_ && kept_bytes_ > settings.unexpected_limit) return;
+  if (std::exchange(is_flooded_, false) || kept_bytes_ <= settings.unexpected_limit / 2) {
+    for_each_item(holding_, review);
+  } else if (peer.connection != nullptr && peer.connection->flow().holds()) {
+    review(*peer.connection);
+  }
+}
+
+void UnexpectedMessages::claim(UnexpectedMessage& message, void* context) noexcept {
+  queue(message.envelope().flags).remove(message);
+  message.is_claimed = true;
+  claims_.insert(*new (&message.nodes) Claim{{}, context, &message});
+}
+
+void UnexpectedMessages::relabel(Peer& peer) noexcept {
+  for (UnexpectedMessage& message : peer.messages) {
+    if (!message.is_claimed) queue(message.envelope().flags).change_source(message, peer.index);
+  }
+}
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/native/worker.hpp"
+
+#include "protocol/native/progress.hpp"
+
+namespace forkverbs::protocol::native {
+namespace {
+
+// Reports the fast path's completions as any others are.
+class ReporterSink {
+ public:
+  explicit ReporterSink(Reporter& reporter) noexcept : reporter_{reporter} {}
+
+  static bool has_room() noexcept { return true; }
+  static void keep_order() noexcept {}
+  void transmitted(void* context, uint64_t flags) noexcept { reporter_.transmit_succeeded(context, flags); }
+  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source,
+                                       const std::byte* payload) noexcept {
+    copy_short(entry.buf, payload, entry.len);
+    reporter_.receive_succeeded(entry, source, true);
+  }
+
+ private:
+  Reporter& reporter_;
+};
+
+}  // namespace
+
+Status Worker::start(const core::Av& av, const Options& options) noexcept {
+  peers_.use_av(av);
+  transmit_limit_ = options.transmit_limit;
+  if (options.is_rma_target) protocols_.rma.become_target();
+  FV_TRY(connector_.listen(options.wants_rma_notices, protocols_.eager.limit()));
+  error_ = 0;
+  return {};
+}
+
+Status Worker::rename(const SocketAddress& address) noexcept {
+  FV_TRY(transport_.bind(address));
+  // Their peers know them by the old name.
+  for (Connection& connection : connector_.connections()) connector_.fail(connection, FI_ECONNABORTED);
+  return {};
+}
+
+void Worker::address_changed(const SocketAddress& address, fi_addr_t index) noexcept {
+  const PeerRef peer = peers_.set_index(address, index);
+  if (!peer) return;
+  unexpected_.relabel(*peer);
+  if (peer->was_removed) connector_.retire(*peer);
+}
+
+void Worker::progress() noexcept {
+  ReporterSink sink{reporter_};
+  progress(sink);
+}
+
+void Worker::prepare_to_sleep() noexcept {
+  ReporterSink sink{reporter_};
+  FastPath<ReporterSink> fast_path{*this, sink};
+  transport_.prepare_to_sleep(fast_path);
+}
+
+bool Worker::on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept {
+  Connection& connection = Connection::of(channel);
+  if (connection.is_distrusted()) [[unlikely]]
+    return true;
+  const Outcome outcome = dispatcher_.on_frame(connection, frame, invalidated);
+  if (outcome == Outcome::violation) [[unlikely]] {
+    FV_WARN(FI_LOG_EP_DATA, "%s sent a frame that is malformed or out of turn: check its copy of forkverbs",
+            connection.peer().address.text().data());
+    connection.distrust();
+    connector_.fail(connection, EPROTO);
+  }
+  dispatcher_.run();
+  return outcome != Outcome::later;
+}
+
+// A transmit with no operation has its context and its flags for a cookie, and those are never all zero.
+void Worker::on_sent(transport::Cookie cookie, int error, int provider_error) noexcept {
+  if (cookie.flags != 0) {
+    error == 0 ? reporter_.transmit_succeeded(cookie.pointer, cookie.flags)
+               : reporter_.transmit_failed(cookie.pointer, cookie.flags, error, provider_error);
+  } else if (cookie.pointer != nullptr) {
+    dispatcher_.on_sent(*static_cast<Operation*>(cookie.pointer), error, provider_error);
+    dispatcher_.run();
+  }
+}
+
+void Worker::on_room(Channel& channel) noexcept {
+  Connection::of(channel).wake();
+  dispatcher_.run();
+}
+
+void Worker::on_closed(Channel& channel) noexcept {
+  connector_.destroy(Connection::of(channel));
+  dispatcher_.run();
+}
+
+void Worker::on_prepared(void* owner, const Status& status) noexcept {
+  protocols_.rendezvous.on_prepared(*static_cast<RendezvousReceive*>(owner), status);
+  dispatcher_.run();
+}
+
+bool Worker::on_tick() noexcept {
+  const bool recalls = credits_.tick();
+  const bool waits = connector_.tick();
+  dispatcher_.run();
+  return recalls || waits;
+}
+
+void Worker::on_fault(int error) noexcept {
+  FV_WARN(FI_LOG_EP_CTRL, "the endpoint at %s has failed (%s): close it and open another",
+          transport_.address().text().data(), error_text(error));
+  error_ = error;
+  connector_.stop(error);
+  inbox_.fail_all(error);
+}
+
+bool Worker::drain() noexcept {
+  inbox_.fail_all(FI_ECANCELED);
+  prepare_to_sleep();
+  // No receive will come for these, and their senders may be waiting in fi_close too.
+  peers_.for_each([this](Peer& peer) {
+    for_each_item(peer.messages,
+                  [this](UnexpectedMessage& message) { deliver(message, nullptr, wire::Verdict::closing); });
+  });
+  if (operations_.size() != 0) return false;
+  // The round trip also lets our acknowledgements of the peer's last frames reach it before we are gone.
+  bool is_quiet = true;
+  for (Connection& connection : connector_.connections()) {
+    Channel& channel = connection.channel();
+    if (connection.is_established() && (!has_pinged_all_ || !channel.will_be_idle())) channel.ping();
+    // A connection that is closing has yet to learn which of its frames arrived.
+    is_quiet &= channel.is_idle();
+  }
+  has_pinged_all_ = true;
+  return is_quiet;
+}
+
+void Worker::stop(int error) noexcept {
+  error_ = FI_EOPBADSTATE;
+  transport_.drop_all(error);
+  connector_.stop(error);
+  peers_.for_each([this](Peer& peer) {
+    while (!peer.messages.empty()) unexpected_.forget(peer.messages.front());
+  });
+}
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,120 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "protocol/native/connector.hpp"
+
+namespace forkverbs::protocol::native {
+
+// An RDM endpoint's live state: its transport, its connections and its work in flight. A child throws its
+// parent's away and builds another. Every call runs under the domain's guard.
+class Worker final : private transport::Events<Channel> {
+ public:
+  struct Options {
+    // How many transmits may wait for their turn to go to one peer.
+    size_t transmit_limit;
+    bool is_rma_target;
+    bool wants_rma_notices;
+  };
+
+  Worker(core::Domain& domain, Reporter& reporter, Inbox& inbox) noexcept
+      : reporter_{reporter}, inbox_{inbox}, transport_{domain} {}
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker() { stop(FI_ECANCELED); }
+
+  Status open(const SocketAddress& address) noexcept { return transport_.open(address, *this, connector_); }
+  Status start(const core::Av& av, const Options& options) noexcept;
+  // For its address, its descriptor and its clock.
+  Transport& transport() noexcept { return transport_; }
+  Status rename(const SocketAddress& address) noexcept;
+  // `index` is FI_ADDR_NOTAVAIL for an address that has been removed.
+  void address_changed(const SocketAddress& address, fi_addr_t index) noexcept;
+
+  // The application's calls, in transmit.cpp and receive.cpp. Each `_fast` function takes one buffer in the
+  // usual case, and for any other changes nothing and returns false.
+  [[gnu::always_inline]] bool send_fast(const core::Message& message) noexcept;
+  ssize_t send(const core::Message& message) noexcept;
+  ssize_t transfer(const core::Rma& request) noexcept;
+  ssize_t apply(const core::Atomic& request) noexcept;
+  [[gnu::always_inline]] bool receive_fast(const core::Message& request, fi_addr_t source) noexcept;
+  ssize_t receive(const core::Message& request, fi_addr_t source) noexcept;
+  // Work that a peer already knows of runs to its end, as fi_cancel allows.
+  void cancel(void* context) noexcept;
+
+  void progress() noexcept;
+  // In progress.hpp, which also says what a sink is.
+  template <class Sink>
+  void progress(Sink& sink) noexcept;
+  void prepare_to_sleep() noexcept;
+
+  // One step of closing. True once all that we sent has arrived or failed.
+  bool drain() noexcept;
+  // Ends every connection at once, and fails all that is in flight.
+  void stop(int error) noexcept;
+
+ private:
+  friend Transport;
+  template <class Sink>
+  class FastPath;
+
+  static constexpr uint64_t unsupported_flags = FI_FENCE | FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
+  static constexpr uint64_t special_receive_flags = FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV;
+
+  Result<Peer*> admit(fi_addr_t index, uint64_t flags) noexcept;
+  Status admit_unawaited(Peer& peer) noexcept;
+  ssize_t launch(const Result<Transmit*>& created) noexcept;
+
+  ssize_t receive_special(const core::Message& request, const Pattern& pattern) noexcept;
+  ssize_t peek(const core::Message& request, const Pattern& pattern) noexcept;
+  ssize_t take_claimed(const core::Message& request, const Pattern& pattern) noexcept;
+  ssize_t post_buffer(const core::Message& request, const Pattern& pattern) noexcept;
+  ssize_t describe(const core::Message& request, UnexpectedMessage* message) noexcept;
+  bool deliver(UnexpectedMessage& message, Receive* receive,
+               wire::Verdict verdict = wire::Verdict::success) noexcept;
+
+  bool on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept override;
+  void on_sent(transport::Cookie cookie, int error, int provider_error) noexcept override;
+  void on_room(Channel& channel) noexcept override;
+  void on_closed(Channel& channel) noexcept override;
+  void on_prepared(void* owner, const Status& status) noexcept override;
+  bool on_tick() noexcept override;
+  void on_fault(int error) noexcept override;
+
+  // What every call fails with, or zero.
+  int error_ = FI_EOPBADSTATE;
+  Reporter& reporter_;
+  Inbox& inbox_;
+  PeerTable peers_;
+  size_t transmit_limit_ = 0;
+  bool has_pinged_all_ = false;
+  Transport transport_;
+  WorkLists lists_{transport_};
+  CreditPool credits_;
+  Operations operations_{reporter_};
+  UnexpectedMessages unexpected_;
+  Protocols protocols_{operations_, reporter_, inbox_, unexpected_, transport_};
+  Dispatcher dispatcher_{protocols_, operations_, credits_, lists_};
+  Connector connector_{lists_, peers_, dispatcher_, credits_, unexpected_};
+};
+
+inline bool Worker::send_fast(const core::Message& message) noexcept {
+  const iovec& payload = message.iov[0];
+  if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
+      !Memory::is_current(message.descriptor(0))) [[unlikely]]
+    return false;
+  Connection* connection = peers_.direct(message.peer);
+  if (connection == nullptr || payload.iov_len >= connection->inline_bound() || !connection->flow().can_send() ||
+      !connection->channel().has_room() || !reporter_.accept_transmit_fast(message.flags)) [[unlikely]]
+    return false;
+  Eager::send_inline(*connection, message, {.signalled = reporter_.is_awaited(message.flags)});
+  return true;
+}
+
+inline bool Worker::receive_fast(const core::Message& request, fi_addr_t source) noexcept {
+  if ((request.flags & special_receive_flags) != 0 || request.iov[0].iov_base == nullptr || error_ != 0 ||
+      !Memory::is_current(request.descriptor(0)) || !unexpected_.is_empty(request.flags)) [[unlikely]]
+    return false;
+  return inbox_.post_fast(request, Pattern::of(source, request.tag, request.ignore));
+}
+
+}  // namespace forkverbs::protocol::native

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/reporter.hpp"
+
+#include <algorithm>
+
+#include "base/settings.hpp"
+
+namespace forkverbs::protocol {
+
+Status Reporter::bind(core::Counter& bound, uint64_t flags) noexcept {
+  constexpr std::array<uint64_t, kind_count> flag_of{FI_SEND, FI_READ,        FI_WRITE,
+                                                     FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE};
+  uint64_t unknown = flags;
+  for (size_t kind = 0; kind < kind_count; ++kind) {
+    if ((flags & flag_of[kind]) != 0 && counters_[kind]) return fail(FI_EINVAL);
+    unknown &= ~flag_of[kind];
+  }
+  if (flags == 0 || unknown != 0) return fail(FI_EBADFLAGS);
+  for (size_t kind = 0; kind < kind_count; ++kind) {
+    if ((flags & flag_of[kind]) != 0) counters_[kind] = core::Use{bound};
+  }
+  counted_kinds_ |= flags & (FI_SEND | FI_READ | FI_WRITE);
+  return {};
+}
+
+void Reporter::transmit_failed(void* context, uint64_t flags, int error, int provider_error) noexcept {
+  if (mode_ == Mode::closing) {
+    if (unreported_error_ == 0) unreported_error_ = error;
+    return withdraw_transmit(flags);
+  }
+  // A child cannot tell whether a transmit that nobody waits for ended long ago, and its context with it.
+  if ((flags & FI_COMPLETION) != 0 || (mode_ == Mode::normal && tx_cq_->reserve())) {
+    tx_cq_->fail({.op_context = context, .flags = flags & core::kind_flags}, error, provider_error);
+  } else if (mode_ == Mode::normal && unreported_error_ == 0) {
+    unreported_error_ = error;
+  }
+  if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(false);
+}
+
+bool Reporter::accept_remote_data() noexcept {
+  constexpr size_t least_limit = 1024;
+  constexpr size_t bytes_per_entry = 64;
+  const size_t limit =
+      std::max({least_limit, rx_cq_->attributes().size, settings.unexpected_limit / bytes_per_entry});
+  return (mode_ == Mode::closing || rx_cq_->unread() < limit) && accept_receive();
+}
+
+void Reporter::receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source, size_t overflow) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  rx_cq_->fail(entry, error, 0, overflow, source);
+  if (core::Counter* receives = counter(receive)) receives->count(false);
+}
+
+void Reporter::received_from_stranger(const fi_cq_tagged_entry& entry, const SocketAddress& sender) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  rx_cq_->fail_unknown_source(entry, sender);
+  if (core::Counter* receives = counter(receive)) receives->count(true);
+}
+
+void Reporter::tell(const fi_cq_tagged_entry& entry, fi_addr_t source, int error) noexcept {
+  if (mode_ == Mode::closing) return withdraw_receive();
+  error == 0 ? rx_cq_->complete(entry, source) : rx_cq_->fail(entry, error);
+}
+
+}  // namespace forkverbs::protocol

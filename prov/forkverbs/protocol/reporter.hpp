@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include "core/counter.hpp"
+#include "core/cq.hpp"
+#include "core/request.hpp"
+
+namespace forkverbs::protocol {
+
+// Tells the application how its work ended, through the endpoint's CQs and counters.
+class Reporter {
+ public:
+  enum class Mode {
+    normal,
+    inherited,  // work is being cancelled in a child
+    closing,    // only fi_close can report, through unreported_error()
+  };
+
+  void use_queues(core::Cq& transmits, core::Cq& receives) noexcept {
+    tx_cq_ = &transmits;
+    rx_cq_ = &receives;
+  }
+  Status bind(core::Counter& counter, uint64_t flags) noexcept;
+  void set_mode(Mode mode) noexcept { mode_ = mode; }
+  // The positive error of the first transmit whose failure no CQ could be told of, or zero.
+  int unreported_error() const noexcept { return unreported_error_; }
+
+  // A counter may be visited more than once.
+  template <class Visit>
+  void for_each_counter(Visit visit) const {
+    for (const auto& counter : counters_) {
+      if (counter) visit(*counter);
+    }
+  }
+  // Whether a transfer's only report is an entry in this CQ.
+  bool reports_only_to(const core::Cq& cq) const noexcept {
+    return tx_cq_ == &cq && rx_cq_ == &cq && counted_kinds_ == 0 && !counter(receive);
+  }
+  bool counts_remote_access() const noexcept { return counter(remote_read) || counter(remote_write); }
+
+  // Whether the application will poll to see this transmit end.
+  bool is_awaited(uint64_t flags) const noexcept {
+    if ((flags & FI_COMPLETION) != 0) [[likely]]
+      return true;
+    return (flags & counted_kinds_) != 0;
+  }
+
+  // Each accepted transmit ends in exactly one of the three calls after this one.
+  [[nodiscard]] bool accept_transmit(uint64_t flags) noexcept {
+    return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve();
+  }
+  [[nodiscard]] bool accept_transmit_fast(uint64_t flags) noexcept {
+    return (flags & FI_COMPLETION) == 0 || tx_cq_->reserve_fast();
+  }
+  void withdraw_transmit(uint64_t flags) noexcept { tx_cq_->unreserve((flags & FI_COMPLETION) != 0 ? 1 : 0); }
+  void transmit_succeeded(void* context, uint64_t flags) noexcept {
+    if (mode_ == Mode::closing) [[unlikely]]
+      return withdraw_transmit(flags);
+    if ((flags & FI_COMPLETION) != 0)
+      tx_cq_->complete({.op_context = context, .flags = flags & core::kind_flags});
+    if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(true);
+  }
+  [[gnu::cold]] void transmit_failed(void* context, uint64_t flags, int error,
+                                     int provider_error = 0) noexcept;
+
+  // The same for receives and remote events, which always hold an entry, since an error is always reported.
+  [[nodiscard]] bool accept_receive() noexcept { return rx_cq_->reserve(); }
+  [[nodiscard]] bool accept_receive_fast() noexcept { return rx_cq_->reserve_fast(); }
+  // Peers alone decide how much remote CQ data comes, so it waits while too many entries are unread.
+  [[nodiscard]] bool accept_remote_data() noexcept;
+  void withdraw_receive() noexcept { rx_cq_->unreserve(); }
+  void receive_succeeded(const fi_cq_tagged_entry& entry, fi_addr_t source, bool wants_entry) noexcept {
+    if (mode_ == Mode::closing) [[unlikely]]
+      return withdraw_receive();
+    wants_entry ? rx_cq_->complete(entry, source) : withdraw_receive();
+    if (core::Counter* receives = counter(receive)) receives->count(true);
+  }
+  [[gnu::cold]] void receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source, size_t overflow = 0) noexcept;
+  [[gnu::cold]] void received_from_stranger(const fi_cq_tagged_entry& entry,
+                                            const SocketAddress& sender) noexcept;
+
+  // An entry that no counter counts: the answer to a peek, or remote CQ data. `error` may be zero.
+  void tell(const fi_cq_tagged_entry& entry, fi_addr_t source, int error = 0) noexcept;
+
+  void count_remote_access(bool is_write) noexcept {
+    if (core::Counter* accesses = counter(is_write ? remote_write : remote_read)) accesses->count(true);
+  }
+
+ private:
+  enum Kind { send, read, write, receive, remote_read, remote_write, kind_count };
+
+  core::Counter* counter(Kind kind) const noexcept { return counters_[kind].get(); }
+  core::Counter* transmit_counter(uint64_t flags) const noexcept {
+    if ((flags & FI_SEND) != 0) return counter(send);
+    return counter((flags & FI_READ) != 0 ? read : write);
+  }
+
+  core::Cq* tx_cq_ = nullptr;
+  core::Cq* rx_cq_ = nullptr;
+  uint64_t counted_kinds_ = 0;
+  Mode mode_ = Mode::normal;
+  int unreported_error_ = 0;
+  std::array<core::Use<core::Counter>, kind_count> counters_;
+};
+
+}  // namespace forkverbs::protocol
