@@ -46,7 +46,8 @@ inline constexpr uint64_t window_seed = 0x77696e646f77;
 
 // Without the prefix. It is past the size at which providers stop copying and let the NIC use the buffer.
 inline size_t largest_message(const Domain& domain) {
-  const size_t wanted = domain.type() == FI_EP_DGRAM ? 1024 : size_t{160} << 10;
+  // Long enough that no device copies it.
+  const size_t wanted = domain.type() == FI_EP_DGRAM ? 1024 : size_t{260} << 10;
   return std::min(wanted, domain.info().ep_attr->max_msg_size);
 }
 

@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 6.12
 # full-runs-on: 6.1
-# A peer on bare verbs that sends wrong lengths, slots, credits and keys.
+# A peer on bare verbs that sends wrong lengths, ids, credits and keys.
 . "$(dirname "$0")/lib/case.sh"
 
 FI_FORKVERBS_UNEXPECTED_LIMIT=262144 "$FORKVERBS_BUILD/test/faults/fault_tests" -j 3 \

@@ -2,7 +2,7 @@
 // The right that a large send gives its receiver, as a peer on bare verbs finds it.
 #include <rdma/rdma_verbs.h>
 
-#include "rdm/handshake.hpp"
+#include "protocol/native/handshake.hpp"
 #include "test/device/buffer_fixture.hpp"
 #include "test/device/buffer_stalls.hpp"
 #include "test/faults/raw_peer.hpp"
@@ -21,24 +21,23 @@ extern "C" int __wrap_rdma_create_qp(rdma_cm_id* id, ibv_pd* pd, ibv_qp_init_att
 namespace buffer_test {
 namespace {
 
-namespace wire = forkverbs::rdm::wire;
+namespace wire = forkverbs::protocol::native::wire;
 using rdm_test::Node;
 using rdm_test::Transfer;
 
 constexpr uint64_t contents = 1;
 constexpr size_t sample_size = 64;
 
-// Receives announcements, and reads with their keys when it pleases.
+// Receives each RTS, and reads with their keys when it pleases.
 class Reader : faults::RawPeer {
  public:
   explicit Reader(Node& sender) : RawPeer([&sender] { sender.poll(); }), sender_(sender) {
     const Address own = listen();
     sockaddr_in address{};
     std::memcpy(&address, own.bytes, sizeof address);
-    const wire::Hello hello{.incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port)};
+    const wire::Hello hello{.credits = 16, .incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port), .frame_size = 8320, .eager_limit = 65536};
     const Answer answer = connect(sender.name(), faults::join(hello));
     require(answer.is_accepted, "a proper hello was refused");
-    slot_ = wire::load<wire::Hello>(answer.data.data()).slot;
     index_ = sender.address_of(own);
     id_ = latest_connection;
     region_.reset(rdma_reg_msgs(id_, sample_.data(), sample_size));
@@ -53,22 +52,19 @@ class Reader : faults::RawPeer {
 
   bool is_soft_roce() const { return std::string_view{id_->verbs->device->name}.starts_with("rxe"); }
 
-  // Has the sender send this memory here, and returns what it announces.
+  // Has the sender send this memory here, and returns the range in its RTS.
   wire::Range be_offered(Slice memory) {
     fill_pattern(memory, contents);
     sender_.post(
         [&] { return fi_send(sender_.ep(), memory.data, memory.size, memory.desc, index_, &send_); });
-    faults::Bytes frame = receive();
-    while (wire::load<wire::Header>(frame.data()).type == wire::Type::credit) frame = receive();
-    const auto details = wire::load<wire::Details>(&frame.at(sizeof(wire::Header)));
-    require(details.range_count == 1, "the message was not offered for reading");
-    message_ = details.id;
-    return wire::load<wire::Range>(&frame.at(sizeof(wire::Header) + sizeof details));
+    const faults::Bytes frame = receive();
+    message_ = faults::load<wire::Rts>(frame, sizeof(wire::Header)).id;
+    return faults::load<wire::Range>(frame, sizeof(wire::Header) + sizeof(wire::Rts));
   }
 
   // Says that it has the message, and does not invalidate the key, as a forkverbs receiver would.
   Transfer& finish() {
-    send(faults::join(wire::Header{wire::Type::done, 0, 0, slot_}, wire::Details{.id = message_}));
+    send(faults::join(wire::Header{wire::Type::fin}, wire::Fin{message_}));
     return send_;
   }
 
@@ -91,7 +87,6 @@ class Reader : faults::RawPeer {
  private:
   Node& sender_;
   Transfer& send_ = sender_.blank(0);
-  uint32_t slot_ = 0;
   uint32_t message_ = 0;
   fi_addr_t index_ = FI_ADDR_NOTAVAIL;
   rdma_cm_id* id_ = nullptr;

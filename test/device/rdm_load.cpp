@@ -100,28 +100,27 @@ TEST_F(Load, ThreadsShareTwoEndpoints) {
 // Run with FI_FORKVERBS_UNEXPECTED_LIMIT at 64 KiB.
 using SmallUnexpectedLimit = RdmPair;
 
-TEST_F(SmallUnexpectedLimit, ANewSenderIsHeldFromItsFirstMessage) {
+TEST_F(SmallUnexpectedLimit, OnePeersFloodHoldsUpNoOther) {
   ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
-  for (int i = 0; i < 30; ++i) a.send(b, {.size = eager_size, .tag = 1});
+  for (int i = 0; i < 100; ++i) a.send(b, {.size = eager_size, .tag = 1});
   flush(a, b);
-  Node& newcomer = add();
-  Transfer& sent = newcomer.send(b, {.size = eager_size, .tag = 2});
-  flush(newcomer, b);
-  EXPECT_TRUE(sent.completions.empty());
-  expect_delivered(sent, b.receive({.size = eager_size, .tag = 2}));
+  Node& other = add();
+  exchange(other, b);
+  for (const size_t size : {size_t{5}, size_t{150}}) {
+    Transfer& received = b.receive({.size = size, .tag = 2});
+    Transfer& sent = other.filled(size);
+    other.post([&] { return fi_tinject(other.ep(), sent.data(), size, other.address_of(b), 2); });
+    other.paused = true;
+    expect_received(sent, received);
+    other.paused = false;
+  }
 }
 
-TEST_F(SmallUnexpectedLimit, AHoldEndsWithTheSenderThatCausedIt) {
+TEST_F(SmallUnexpectedLimit, MoreSendsThanTheQueueHoldsCanBeReceivedLastFirst) {
   ASSERT_EQ(from_environment("FI_FORKVERBS_UNEXPECTED_LIMIT"), "65536");
-  for (int i = 0; i < 1000; ++i) a.send(b, {.tag = 1, .flags = FI_MATCH_COMPLETE});
-  flush(a, b);
-  EXPECT_EQ(a.try_close(), -FI_ETIMEDOUT);
-  Node& other = add();
-  until("a send that is not held", [&] {
-    const Transfer& sent = other.send(b, {.tag = 2});
-    linger();
-    return !sent.completions.empty();
-  });
+  std::vector<Transfer*> sent(a.info().tx_attr->size + 300);
+  for (size_t i = 0; i < sent.size(); ++i) sent[i] = &a.send(b, {.size = 500, .tag = i});
+  for (size_t i = sent.size(); i-- > 0;) expect_delivered(*sent[i], b.receive({.size = 500, .tag = i}));
 }
 
 TEST_F(SmallUnexpectedLimit, RemoteCqDataThatNobodyReadsHoldsItsSenderBack) {
@@ -158,7 +157,8 @@ TEST_F(SmallUnexpectedLimit, SendersKeepTheRestAndNothingStalls) {
     flush(a, b);
     const auto has_left = [](const Transfer* one) { return !one->completions.empty(); };
     EXPECT_TRUE(has_left(sent[20])) << "the hold of the round before has not ended";
-    EXPECT_EQ(std::count_if(sent.begin() + 150, sent.end(), has_left), 0);
+    const auto has_left_unheld = [&](const Transfer* one) { return one->size() > 24 && has_left(one); };
+    EXPECT_EQ(std::count_if(sent.begin() + 150, sent.end(), has_left_unheld), 0);
     for (size_t tag = 7; tag-- > 0;) {
       for (size_t i = tag; i < sent.size(); i += 7)
         expect_delivered(*sent[i], b.receive({.size = sent[i]->size(), .tag = tag}));

@@ -11,7 +11,7 @@ namespace {
 
 using fabtests::check_errno;
 
-// A bare connection id stands in for an endpoint of a later version.
+// A bare connection id stands in for an endpoint of version 1.
 class Versions : public RdmTest {
  protected:
   Versions() {
@@ -46,20 +46,20 @@ class Versions : public RdmTest {
                                                                               rdma_destroy_event_channel};
 };
 
-TEST_F(Versions, ARequestOfAnUnknownVersionIsRefusedWithOurs) {
+TEST_F(Versions, ARequestOfAnotherVersionIsRefusedWithOurs) {
   auto* destination = reinterpret_cast<sockaddr*>(&address_of_a);
   check_errno(rdma_resolve_addr(id, nullptr, destination, 2000), "rdma_resolve_addr");
   expect_event(RDMA_CM_EVENT_ADDR_RESOLVED);
   check_errno(rdma_resolve_route(id, 2000), "rdma_resolve_route");
   expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
-  const std::array<char, 32> hello{'F', 'V', 'R', 'B', 9, 8};
+  const std::array<char, 32> hello{'F', 'V', 'R', 'B', 1, 1};
   rdma_conn_param request{.private_data = hello.data(), .private_data_len = hello.size(), .qp_num = 1};
   check_errno(rdma_connect(id, &request), "rdma_connect");
-  EXPECT_EQ(expect_event(RDMA_CM_EVENT_REJECTED).data.substr(0, 7), "FVRB\1\1\1");
+  EXPECT_EQ(expect_event(RDMA_CM_EVENT_REJECTED).data.substr(0, 7), "FVRB\2\2\1");
   exchange(add(), a);
 }
 
-TEST_F(Versions, ASendToAnUnknownVersionFailsAtOnce) {
+TEST_F(Versions, ASendToAnotherVersionFailsAtOnce) {
   sockaddr_in any_port = address_of_a;
   any_port.sin_port = 0;
   check_errno(rdma_bind_addr(id, reinterpret_cast<sockaddr*>(&any_port)), "rdma_bind_addr");
@@ -69,8 +69,8 @@ TEST_F(Versions, ASendToAnUnknownVersionFailsAtOnce) {
 
   Transfer& sent = a.send(a.address_of(name));
   const Event request = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST);
-  EXPECT_EQ(request.data.substr(0, 6), "FVRB\1\1");
-  EXPECT_EQ(rdma_reject(request.id, "FVRB\11\10\1", 7), 0);
+  EXPECT_EQ(request.data.substr(0, 6), "FVRB\2\2");
+  EXPECT_EQ(rdma_reject(request.id, "FVRB\1\1\1", 7), 0);
   rdma_destroy_id(request.id);
   EXPECT_EQ(next(sent).err, EPROTO);
 }

@@ -1,22 +1,24 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// A peer that breaks the protocol loses its link, and touches and learns nothing that was not offered to it.
+// A peer that breaks the protocol loses its connection, and touches and learns nothing that was not offered to it.
 #include <rdma/fi_atomic.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "rdm/handshake.hpp"
+#include "protocol/native/handshake.hpp"
 #include "test/faults/raw_peer.hpp"
 #include "test/faults/scenarios.hpp"
 
 namespace faults {
 namespace {
 
-using namespace forkverbs::rdm::wire;
+using namespace forkverbs::protocol::native::wire;
 using faults::Bytes;
 
 constexpr size_t page = 4096;
 constexpr uint64_t untouched = 7;
+constexpr size_t max_frame = 8320;
+constexpr size_t max_eager_message = 65536;
 
 Bytes filler(size_t length) {
   return Bytes(length, std::byte{'x'});
@@ -57,37 +59,38 @@ class Rogue : public RawPeer {
     std::memcpy(&address, own.bytes, sizeof address);
     const Answer answer =
         connect(target.endpoint().name(),
-                join(Hello{.incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port)}));
+                join(Hello{.credits = 64, .incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port), .frame_size = max_frame, .eager_limit = max_eager_message}));
     require(answer.is_accepted, "a proper hello was refused");
-    slot = load<Hello>(answer.data.data()).slot;
     index = target.domain.insert(own);
   }
 
-  Header header(Type type) const { return {type, 0, 0, slot}; }
 
-  // The next frame that is not a bare credit.
+  // The next frame that is not a control frame.
   Bytes hear() {
     Bytes frame = receive();
-    while (load<Header>(frame.data()).type == Type::credit) frame = receive();
+    while (load<Header>(frame).type == Type::control) frame = receive();
     return frame;
   }
 
-  uint32_t slot = 0;
   fi_addr_t index = FI_ADDR_NOTAVAIL;
 };
 
-Details details_of(const Bytes& frame) {
-  require(frame.size() >= sizeof(Header) + sizeof(Details), "a frame is too short for its details");
-  return load<Details>(&frame[sizeof(Header)]);
+template <class Fields, class... Rest>
+Bytes frame_of(const Fields& fields, const Rest&... rest) {
+  return join(Header{Fields::type}, fields, rest...);
 }
 
-// Has the target announce a message, and answers with `reply`. The send must fail.
-void answer_announcement(Target& target, Rogue& rogue, Type type, Details reply, const Bytes& payload = {}) {
+// Has the target send an RTS, and answers with what `answer` makes of its id. The send must fail.
+void answer_rts(Target& target, Rogue& rogue, const std::function<Bytes(uint32_t id)>& answer) {
   Operation send;
   target.endpoint().post_send(send, target.scratch.slice(), rogue.index);
-  reply.id = details_of(rogue.hear()).id;
-  rogue.send(join(rogue.header(type), reply, payload));
+  rogue.send(answer(load<Rts>(rogue.hear(), sizeof(Header)).id));
   require(target.endpoint().await(send) != 0, "the send succeeded");
+}
+
+// Until the target disconnects.
+void repeat(Rogue& rogue, const Bytes& frame, size_t most) {
+  for (size_t i = 0; i < most && rogue.send(frame) == IBV_WC_SUCCESS;) ++i;
 }
 
 // Sends `frames` to a posted receive, which must fail and stay within its buffer.
@@ -116,70 +119,44 @@ struct Offence {
 constexpr Offence wrong_lengths[] = {
     {"empty", [](Target&, Rogue& rogue) { rogue.send({}); }},
     {"half-a-header", [](Target&, Rogue& rogue) { rogue.send(filler(sizeof(Header) / 2)); }},
-    {"longer-than-a-frame",
-     [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type::message), filler(max_frame))); }},
-    {"no-tag",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(Header{Type::message, tagged_flag, 0, rogue.slot}));
-     }},
-    {"no-details", [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type::announce))); }},
-    {"huge-eager",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(rogue.header(Type::start), Details{.length = max_message}));
-     }},
-    {"ranges-too-short",
-     [](Target&, Rogue& rogue) {
-       rogue.send(
-           join(rogue.header(Type::announce), Details{.length = 100, .range_count = 1}, Range{0, 99, 0}));
-     }},
+    {"longer-than-a-frame", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager}, filler(max_frame))); }},
+    {"no-tag", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager, tagged_flag})); }},
+    {"no-fields", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::rts})); }},
+    {"huge-eager", [](Target&, Rogue& rogue) { rogue.send(frame_of(First{.length = max_eager_message + 1})); }},
+    {"ranges-too-short", [](Target&, Rogue& rogue) { rogue.send(frame_of(Rts{.length = 100}, Range{0, 99, 0})); }},
+    {"option-too-long", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::options}, Option{7, 2}, filler(1))); }},
     {"segment-too-long",
      [](Target& target, Rogue& rogue) {
        spoil_receive(target, rogue,
-                     {join(rogue.header(Type::start), Details{.length = 10, .id = no_id}, filler(5)),
-                      join(rogue.header(Type::more), filler(6))});
+                     {frame_of(First{.length = 10, .id = no_id}, filler(5)), join(Header{Type::next}, filler(6))});
      }},
-    {"clear-too-much",
+    {"cts-for-too-much",
      [](Target& target, Rogue& rogue) {
-       answer_announcement(target, rogue, Type::clear, {.length = target.scratch.size() + 1});
+       answer_rts(target, rogue, [&](uint32_t id) { return frame_of(Cts{target.scratch.size() + 1, id}); });
      }},
-    {"done-with-payload",
-     [](Target& target, Rogue& rogue) { answer_announcement(target, rogue, Type::done, {}, filler(8)); }},
+    {"fin-with-payload",
+     [](Target& target, Rogue& rogue) {
+       answer_rts(target, rogue, [](uint32_t id) { return frame_of(Fin{id}, filler(8)); });
+     }},
 };
 
 constexpr Offence wrong_numbers[] = {
-    {"unknown-type", [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type{99}), Details{})); }},
-    {"unknown-flag",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(Header{Type::message, 128, 0, rogue.slot}));
-     }},
-    {"unknown-slot",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(Header{Type::message, 0, 0, UINT32_MAX}));
-     }},
-    {"slot-of-another",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(Header{Type::message, 0, 0, rogue.slot - 1}));
-     }},
-    {"credits-never-given",
-     [](Target&, Rogue& rogue) {
-       rogue.send(join(Header{Type::credit, 0, 1, rogue.slot}));
-     }},
+    {"unknown-type", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type{99}})); }},
+    {"unknown-flag", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager, 128})); }},
+    {"credits-never-given", [](Target&, Rogue& rogue) { rogue.send(frame_of(Control{100})); }},
     // Wants FI_FORKVERBS_UNEXPECTED_LIMIT at 256 KiB or less.
     {"hold-ignored",
-     [](Target&, Rogue& rogue) {
-       const Bytes frame = join(Header{Type::message, tagged_flag, 0, rogue.slot}, filler(max_payload));
-       for (size_t i = 0; i < 4 * size_t{window} && rogue.send(frame) == IBV_WC_SUCCESS;) ++i;
-     }},
-    {"stray-segment", [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type::more), filler(1))); }},
-    {"stray-data",
-     [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type::data), Details{}, filler(1))); }},
-    {"stray-done",
-     [](Target&, Rogue& rogue) { rogue.send(join(rogue.header(Type::done), Details{.id = 5})); }},
-    {"announced-key",
+     [](Target&, Rogue& rogue) { repeat(rogue, join(Header{Type::eager, tagged_flag}, filler(8192)), 256); }},
+    // It returns no credit, so the target can neither reply nor return any.
+    {"credits-ignored", [](Target&, Rogue& rogue) { repeat(rogue, frame_of(KeyQuery{}), 512); }},
+    {"stray-segment", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::next}, filler(1))); }},
+    {"stray-data", [](Target&, Rogue& rogue) { rogue.send(frame_of(Data{}, filler(1))); }},
+    {"stray-fin", [](Target&, Rogue& rogue) { rogue.send(frame_of(Fin{5})); }},
+    {"reply-to-an-rts",
+     [](Target& target, Rogue& rogue) { answer_rts(target, rogue, [](uint32_t id) { return frame_of(Reply{id}); }); }},
+    {"key-in-an-rts",
      [](Target& target, Rogue& rogue) {
-       spoil_receive(target, rogue,
-                     {join(rogue.header(Type::announce), Details{.length = page, .range_count = 1},
-                           Range{page, page, 0xbad})});
+       spoil_receive(target, rogue, {frame_of(Rts{.length = page}, Range{page, page, 0xbad})});
      }},
     {"write-without-access",
      [](Target& target, Rogue& rogue) { write_wrongly(target, rogue, target.local.remote()); }},
@@ -201,11 +178,10 @@ void wrong_keys() {
   Rogue rogue(target);
   const auto verdict_on = [&](const Bytes& frame) {
     rogue.send(frame);
-    return details_of(rogue.hear()).verdict;
+    return load<Reply>(rogue.hear(), sizeof(Header)).verdict;
   };
   const auto add_at = [&](RemoteSlice at, uint64_t operand = 1) {
-    const Details details{.subject = AtomicCode{0, FI_SUM, FI_UINT64}.pack(), .length = 8, .range_count = 1};
-    return verdict_on(join(rogue.header(Type::atomic), details, Range{at.address, 8, at.key}, operand));
+    return verdict_on(frame_of(Atomic{.op = FI_SUM, .datatype = FI_UINT64, .range_count = 1}, Range{at.address, 8, at.key}, operand));
   };
   const RemoteSlice exposed = target.exposed.remote();
   require(add_at(exposed, 0) == Verdict::success, "a proper atomic failed");
@@ -215,7 +191,7 @@ void wrong_keys() {
         RemoteSlice{exposed.address, exposed.key ^ 1}, RemoteSlice{UINT64_MAX - 3, exposed.key}}) {
     require(add_at(wrong) == Verdict::denied, "an atomic with a wrong key or address was not denied");
   }
-  require(verdict_on(join(rogue.header(Type::key_query), Details{.subject = target.local.remote().key})) ==
+  require(verdict_on(frame_of(KeyQuery{target.local.remote().key})) ==
               Verdict::denied,
           "the key of a region without remote access was given out");
   target.require_unharmed();
@@ -233,12 +209,12 @@ void stale_bytes() {
     size_t heard = 0;
     do {
       const Bytes frame = rogue.hear();
-      const bool has_details = load<Header>(frame.data()).type == Type::start;
-      const auto payload = std::span(frame).subspan(sizeof(Header) + (has_details ? sizeof(Details) : 0));
+      const bool is_first = load<Header>(frame).type == Type::first;
+      const auto payload = std::span(frame).subspan(sizeof(Header) + (is_first ? sizeof(First) : 0));
       require(std::ranges::all_of(payload, [](std::byte each) { return each == std::byte{}; }),
               "stale bytes left");
-      require(!has_details ||
-                  std::ranges::equal(join(details_of(frame)), join(Details{.length = size, .id = no_id})),
+      require(!is_first ||
+                  std::ranges::equal(join(load<First>(frame, sizeof(Header))), join(First{.length = static_cast<uint32_t>(size), .id = no_id})),
               "stale bytes left in unused fields");
       heard += payload.size();
     } while (heard < size);
@@ -251,7 +227,7 @@ std::vector<std::pair<Bytes, Reason>> wrong_hellos() {
   return {{{}, Reason::foreign},
           {filler(56), Reason::foreign},
           {join(Hello{.newest_version = 9, .oldest_version = version + 1}), Reason::no_common_version},
-          {join(Hello{.newest_version = 0, .oldest_version = 0}), Reason::no_common_version}};
+          {join(Hello{.newest_version = 1, .oldest_version = 1}), Reason::no_common_version}};
 }
 
 void foreign_callers() {
@@ -259,7 +235,7 @@ void foreign_callers() {
   for (const auto& [hello, reason] : wrong_hellos()) {
     const RawPeer::Answer answer = RawPeer(target.progress()).connect(target.endpoint().name(), hello);
     require(!answer.is_accepted, "a wrong hello was accepted");
-    require(answer.data.size() >= sizeof(Refusal) && load<Refusal>(answer.data.data()).reason == reason,
+    require(answer.data.size() >= sizeof(Refusal) && load<Refusal>(answer.data).reason == reason,
             "the refusal has the wrong reason");
   }
   target.require_unharmed();

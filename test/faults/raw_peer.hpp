@@ -27,6 +27,15 @@ Bytes join(const Parts&... parts) {
   return bytes;
 }
 
+// A plain value at some offset in a frame.
+template <class T>
+T load(const Bytes& frame, size_t offset = 0) {
+  require(frame.size() >= offset + sizeof(T), "a frame is too short for its fields");
+  T value;
+  std::memcpy(&value, &frame[offset], sizeof value);
+  return value;
+}
+
 // One connection on bare verbs, which sends whatever it is told to.
 class RawPeer {
  public:

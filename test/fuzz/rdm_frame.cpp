@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 
-#include "rdm/wire.hpp"
+#include "protocol/native/wire.hpp"
 #include "test/fuzz/support.hpp"
 
 namespace {
 
 using fuzz::insist;
-using namespace forkverbs::rdm::wire;
+using namespace forkverbs::protocol::native::wire;
 
 void try_message(uint8_t flags, Bytes bytes) {
   const auto message = decode_message(flags, bytes);

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // The private data of an RDM endpoint's connection messages.
-#include "rdm/handshake.hpp"
+#include "protocol/native/handshake.hpp"
 #include "test/fuzz/support.hpp"
 
 using fuzz::insist;
-using namespace forkverbs::rdm::wire;
+using namespace forkverbs::protocol::native::wire;
 
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Bytes bytes = std::as_bytes(std::span{data, size});
@@ -20,7 +20,7 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   insist(std::memcmp(&*hello, data, sizeof(Hello)) == 0);
 
   // When two requests cross, exactly one is accepted.
-  const Hello ours{.incarnation = uint64_t{hello->attempt}};
+  const Hello ours{.incarnation = uint32_t{hello->attempt}};
   const Standing asking{.state = Standing::State::asking};
   const bool we_accept = decide(ours.incarnation, asking, *hello) == Decision::accept;
   const bool they_accept = decide(hello->incarnation, asking, ours) == Decision::accept;

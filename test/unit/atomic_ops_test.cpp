@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "rdm/atomic_ops.hpp"
+#include "protocol/atomic_arithmetic.hpp"
 
 #include <gtest/gtest.h>
 #include <rdma/fi_domain.h>
@@ -13,7 +13,7 @@
 
 #include "test/unit/atomic_model.hpp"
 
-namespace forkverbs::rdm {
+namespace forkverbs::protocol {
 namespace {
 
 using atomic_model::Bytes;
@@ -137,4 +137,4 @@ TEST(AtomicOps, ConcurrentUpdatesLoseNothing) {
 }
 
 }  // namespace
-}  // namespace forkverbs::rdm
+}  // namespace forkverbs::protocol

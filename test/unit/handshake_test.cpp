@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "rdm/handshake.hpp"
+#include "protocol/native/handshake.hpp"
 
 #include <gtest/gtest.h>
 
 #include <deque>
 #include <random>
 
-namespace forkverbs::rdm::wire {
+namespace forkverbs::protocol::native::wire {
 namespace {
 
 using State = Standing::State;
 
 TEST(Handshake, EachCaseOfTheSpecification) {
-  const auto decision = [](Standing standing, uint64_t incarnation, uint64_t attempt = 5) {
+  const auto decision = [](Standing standing, uint64_t incarnation, uint32_t attempt = 5) {
     return decide(20, standing, {.incarnation = incarnation, .attempt = attempt});
   };
   for (const State state : {State::apart, State::resolving, State::asking, State::joined}) {
@@ -175,4 +175,4 @@ TEST(Handshake, ASideThatRestartsOrLosesItsLinkAtAnyMomentGetsAnother) {
 }
 
 }  // namespace
-}  // namespace forkverbs::rdm::wire
+}  // namespace forkverbs::protocol::native::wire

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "rdm/matcher.hpp"
-
 #include <gtest/gtest.h>
 
 #include <list>
 #include <random>
 #include <set>
 
-namespace forkverbs::rdm {
+#include "match/posted_queue.hpp"
+#include "match/unexpected_queue.hpp"
+
+namespace forkverbs::match {
 namespace {
 
 // The model is one list for each side, searched from its oldest entry by the rule of fi_tagged(3).
@@ -91,12 +92,13 @@ class Trial {
     ASSERT_EQ(visited, receives_.size());
     if (visited != 0) take(*std::next(receives_.begin(), static_cast<long>(random_() % visited)));
 
+    // An address moves only to a place that is free.
     const uint64_t before = random_source();
     const uint64_t after = random_source();
-    unexpected_.for_each([=](UnexpectedQueue::Entry& entry) {
-      if (entry.label.source == before) entry.label.source = after;
-    });
-    unexpected_.labels_changed();
+    if (std::ranges::any_of(messages_, [=](const auto& each) { return each.label.source == after; })) return;
+    for (auto& message : messages_) {
+      if (message.label.source == before) unexpected_.change_source(message, after);
+    }
   }
 
   std::mt19937 random_;
@@ -153,4 +155,4 @@ TEST(Matcher, TheLabelsOfMpiSpreadOverTheBuckets) {
 }
 
 }  // namespace
-}  // namespace forkverbs::rdm
+}  // namespace forkverbs::match

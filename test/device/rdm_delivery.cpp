@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: BSD-2-Clause
+// What was accepted arrives, whoever stops calling the library.
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+
+#include <fstream>
+
+#include "test/device/rdm_fixture.hpp"
+
+namespace rdm_test {
+namespace {
+
+// Closing an endpoint drives those of thread-safe domains, and these must be able to stand still.
+class Delivery : public RdmTest {
+ protected:
+  Node& add_independent() { return add({.threading = FI_THREAD_DOMAIN}); }
+
+  // Soft-RoCE maps each queue of a queue pair.
+  static size_t mapped_queues() {
+    std::ifstream maps{"/proc/self/maps"};
+    size_t count = 0;
+    for (std::string line; std::getline(maps, line);) count += line.find("uverbs") != std::string::npos ? 1 : 0;
+    return count;
+  }
+
+  void remove(Node& from, const Node& peer) {
+    fi_addr_t address = from.address_of(peer);
+    fabtests::check(fi_av_remove(from.domain().av(), &address, 1, 0), "fi_av_remove");
+  }
+
+  Node& a = add_independent();
+  Node& b = add_independent();
+};
+
+TEST_F(Delivery, EveryCreditHasABufferAtAReceiverThatComputes) {
+  constexpr size_t each = 50;
+  std::vector<Node*> workers{&a, &add_independent(), &add_independent(), &add_independent()};
+  for (Node* worker : workers) exchange(*worker, b);
+  std::vector<Transfer*> received(each * workers.size());
+  for (Transfer*& one : received) one = &b.receive({.size = sizeof(size_t)});
+
+  b.paused = true;
+  size_t accepted = 0;
+  for (Node* worker : workers) {
+    size_t sent = 0;
+    for (const fabtests::Deadline deadline{1}; sent < each && !deadline.expired();)
+      sent += fi_inject(worker->ep(), &accepted, sizeof accepted, worker->address_of(b)) == 0 ? 1 : 0;
+    accepted += sent;
+  }
+  EXPECT_GT(accepted, 128U);
+  for (Node* worker : workers) EXPECT_EQ(worker->try_close(), 0);
+  b.paused = false;
+  for (size_t i = 0; i < accepted; ++i) succeed(*received[i]);
+}
+
+TEST_F(Delivery, ClosingDrivesTheEndpointsOfOtherDomains) {
+  Node& receiver = add();
+  exchange(a, receiver);
+  std::vector<Posted> all;
+  for (int i = 0; i < 500; ++i) {
+    Transfer& received = receiver.receive({.size = 1024});
+    all.push_back({a.send(receiver, {.size = 1024}), received});
+  }
+  EXPECT_EQ(a.try_close(), 0);
+  for (const auto& [sent, received] : all) expect_received(sent, received);
+}
+
+TEST_F(Delivery, ASenderNeedsNothingMoreOnceItsMessageIsReceived) {
+  constexpr size_t size = size_t{132} << 10;
+  std::vector<Transfer*> sent(256);
+  std::vector<Transfer*> received;
+  for (Transfer*& one : sent) one = &a.send(b, {.size = size, .tag = 1});
+  flush(a, b);
+  a.paused = true;
+  for (size_t i = 0; i < sent.size(); ++i) received.push_back(&b.receive({.size = size, .tag = 1}));
+  linger();
+  a.paused = false;
+  // It stops at the very poll that completes its last receive.
+  until("the receives", [&] {
+    return b.paused = std::ranges::none_of(received, [](const Transfer* one) { return one->completions.empty(); });
+  });
+  for (size_t i = 0; i < sent.size(); ++i) expect_delivered(*sent[i], *received[i]);
+}
+
+TEST_F(Delivery, AnEmptyWriteOrReadFindsThatThePeerIsGone) {
+  for (const bool writes : {true, false}) {
+    Node& peer = add_independent();
+    const fabtests::RemoteSlice target = peer.window(8).remote();
+    const auto access = [&]() -> Transfer& {
+      Transfer& context = a.blank(0);
+      a.post([&] {
+        return writes ? fi_write(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key, &context)
+                      : fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key, &context);
+      });
+      return context;
+    };
+    succeed(access());
+    peer.close();
+    EXPECT_NE(next(access()).err, 0);
+  }
+}
+
+TEST_F(Delivery, AnEmptyReadCompletesAfterTheWriteBeforeIt) {
+  constexpr size_t size = size_t{4} << 20;
+  Transfer& target = b.window(size);
+  const fabtests::RemoteSlice remote = target.remote();
+  Transfer& written = a.filled(size, 1, true);
+  Transfer& read = a.blank(0);
+  exchange(a, b);
+  a.post([&] {
+    return fi_write(a.ep(), written.data(), size, written.desc(), a.address_of(b), remote.address, remote.key, &written);
+  });
+  a.post([&] { return fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(b), remote.address, remote.key, &read); });
+  succeed(read);
+  EXPECT_EQ(written.completions.size(), 1U);
+  EXPECT_TRUE(target.holds(written.payload()));
+  succeed(written);
+}
+
+// MPICH injects what it can, and asks for FI_DELIVERY_COMPLETE on the rest.
+TEST_F(Delivery, EightKiBCanBeInjectedToAReceiverThatComputes) {
+  constexpr size_t size = 8192;
+  ASSERT_GE(a.info().tx_attr->inject_size, size);
+  exchange(a, b);
+  b.paused = true;
+  std::vector<Transfer*> sent(20);
+  for (Transfer*& one : sent) {
+    one = &a.filled(size);
+    a.post([&] { return fi_tinject(a.ep(), one->data(), size, a.address_of(b), 1); });
+    one->reuse();
+  }
+  a.paused = true;
+  b.paused = false;
+  for (const Transfer* one : sent) expect_received(*one, b.receive({.size = size, .tag = 1}));
+}
+
+TEST_F(Delivery, ARemovedPeersConnectionIsFreedOnceItIsIdle) {
+  const size_t before = mapped_queues();
+  exchange(a, b);
+  ASSERT_GT(mapped_queues(), before);
+  remove(a, b);
+  until("the queue pairs to go", [&] { return mapped_queues() == before; });
+  exchange(b, a);
+}
+
+// Run with FI_AV_REMOVE_CLEANUP=1.
+using RemoveCleanup = Delivery;
+
+TEST_F(RemoveCleanup, FreesTheConnectionWithNoHelpFromThePeer) {
+  ASSERT_EQ(from_environment("FI_AV_REMOVE_CLEANUP"), "1");
+  exchange(a, b);
+  const size_t connected = mapped_queues();
+  b.paused = true;
+  remove(a, b);
+  until("the queue pair to go", [&] { return mapped_queues() < connected; });
+}
+
+}  // namespace
+}  // namespace rdm_test
