@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <cstring>
 #include <rdma/rdma_cma.h>
 
 #include <memory>

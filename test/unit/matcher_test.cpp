@@ -146,8 +146,8 @@ TEST(Matcher, TheLabelsOfMpiSpreadOverTheBuckets) {
     std::set<uint64_t> by_tag;
     std::set<uint64_t> by_source;
     for (uint64_t i = 0; i < count; ++i) {
-      by_tag.insert(mask.hash({7, i << shift}) >> (64 - bucket_bits));
-      by_source.insert(mask.hash({i, uint64_t{7} << shift}) >> (64 - bucket_bits));
+      by_tag.insert(mask.key({7, i << shift}) >> (64 - bucket_bits));
+      by_source.insert(mask.key({i, uint64_t{7} << shift}) >> (64 - bucket_bits));
     }
     EXPECT_GT(by_tag.size(), count / 4) << "shift " << shift;
     EXPECT_GT(by_source.size(), count / 4) << "shift " << shift;
