@@ -28,6 +28,7 @@ include test/quirks/Makefile.include
 include test/mpi/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include
+include test/sim/Makefile.include
 include test/fuzz/Makefile.include
 include fabtests/common/Makefile.include
 include fabtests/demo/Makefile.include

@@ -1,0 +1,463 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "test/sim/transport.hpp"
+
+#include <algorithm>
+
+#include "test/sim/allocations.hpp"
+
+namespace sim {
+
+using allocations::BySimulation;
+using Kind = Event::Kind;
+
+// One side of a connection. It lasts as long as anything that is on its way to or from it.
+struct End {
+  struct Request {
+    // Without either, it is a ping.
+    std::vector<std::byte> frame{};
+    std::optional<Rdma> rdma{};
+    // The application's memory is used as late as a NIC might: this is the rest of the frame.
+    iovec tail{};
+    Cookie cookie{};
+    SendOptions options{};
+  };
+
+  void post(Request request) {
+    constexpr size_t signal_interval = 4;
+    unsignalled = request.options.signalled || unsignalled + 1 == signal_interval ? 0 : unsignalled + 1;
+    request.options.signalled = unsignalled == 0;
+    requests.push_back(std::move(request));
+  }
+  // Its owner hears of it at the next step.
+  void fail(int error) {
+    if (!std::exchange(is_dead, true)) own_error = error;
+  }
+
+  Channel* channel = nullptr;
+  Transport* transport = nullptr;
+  SocketAddress peer_address;
+  std::weak_ptr<End> other;
+  // Counted from the first request ever, of which `reported` have left `requests`.
+  std::deque<Request> requests;
+  size_t reported = 0;
+  size_t acknowledged = 0;
+  size_t executed = 0;
+  size_t unsignalled = 0;
+  // Connection messages, which frames can overtake.
+  std::deque<Event> outbox;
+  bool is_dead = false;
+  int own_error = 0;
+  size_t reserved = 0;
+  size_t buffered = 0;
+  std::map<uint32_t, iovec> exposed;
+};
+
+namespace {
+
+bool lies_in(const iovec& memory, uint64_t address, size_t length) {
+  const uint64_t offset = address - reinterpret_cast<uintptr_t>(memory.iov_base);
+  return offset <= memory.iov_len && length <= memory.iov_len - offset;
+}
+
+void tell_peer(End& end, Kind kind, Bytes bytes = {}, int error = 0) {
+  const BySimulation scope;
+  if (auto other = end.other.lock())
+    end.outbox.push_back({kind, other, {bytes.begin(), bytes.end()}, static_cast<size_t>(error)});
+}
+
+}  // namespace
+
+// The network.
+
+Network::Network(uint64_t seed) : random_{seed} {
+  current_ = this;
+}
+
+Network::~Network() {
+  for (const auto& end : ends_) end->outbox.clear();
+}
+
+size_t Network::connections() const {
+  return std::ranges::count_if(ends_, [](const auto& end) { return end->channel != nullptr; });
+}
+
+bool Network::step() {
+  std::erase_if(ends_, [](const auto& end) { return end.use_count() == 1 && end->is_dead && end->outbox.empty(); });
+  const size_t count = ends_.size();
+  for (size_t i = 0, first = count != 0 ? below(count) : 0; i < count; ++i) {
+    if (step(*ends_[(first + i) % count])) return true;
+  }
+  return false;
+}
+
+bool Network::step(End& end) {
+  const auto other = end.other.lock();
+  const bool can_execute = !end.is_dead && end.executed < end.reported + end.requests.size();
+  const bool can_acknowledge = !end.is_dead && end.acknowledged < end.executed;
+  if (end.own_error != 0) {
+    if (end.channel != nullptr)
+      end.transport->post({Kind::failed, end.channel->end_, {}, static_cast<size_t>(end.own_error)});
+    end.own_error = 0;
+  } else if (!end.outbox.empty() && (one_in(2) || !(can_execute || can_acknowledge))) {
+    Event event = std::move(end.outbox.front());
+    end.outbox.pop_front();
+    if (event.kind == Kind::request) {
+      const auto listener = listeners_.find(end.peer_address.port());
+      if (listener != listeners_.end()) other->transport = listener->second;
+      if (listener == listeners_.end()) tell_peer(*other, Kind::failed, {}, ENXIO);
+      other->is_dead = listener == listeners_.end();
+    }
+    if (other->transport != nullptr) other->transport->post(std::move(event));
+  } else if (can_acknowledge && (one_in(2) || !can_execute)) {
+    if (end.requests[end.acknowledged++ - end.reported].options.signalled)
+      end.transport->post({Kind::sent, end.channel->end_, {}, end.acknowledged});
+  } else if (can_execute) {
+    execute(end);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Network::execute(End& end) {
+  const auto other = end.other.lock();
+  if (!other || other->is_dead) return end.fail(FI_ETIMEDOUT);
+  End::Request& request = end.requests[end.executed - end.reported];
+  if (const auto& rdma = request.rdma; rdma && rdma->local.iov_len != 0) {
+    const size_t length = rdma->local.iov_len;
+    const Memory& memory = other->transport->memory_;
+    const auto exposed = other->exposed.find(rdma->remote_key);
+    if (exposed != other->exposed.end() ? rdma->writes || !lies_in(exposed->second, rdma->address, length)
+                                        : rdma->remote_key != memory.remote_key(Region::lasting_key) ||
+                                              !memory.covers(rdma->address, length))
+      return end.fail(FI_EACCES);
+    auto* remote = reinterpret_cast<std::byte*>(rdma->address);
+    const void* written = request.frame.empty() ? rdma->local.iov_base : request.frame.data();
+    rdma->writes ? std::memcpy(remote, written, length) : std::memcpy(rdma->local.iov_base, remote, length);
+  } else if (!request.frame.empty()) {
+    insist(++other->buffered <= other->reserved, "a frame has a receive buffer");
+    const auto* tail = static_cast<const std::byte*>(request.tail.iov_base);
+    request.frame.insert(request.frame.end(), tail, tail + request.tail.iov_len);
+    if (request.options.invalidate) other->exposed.erase(*request.options.invalidate);
+    other->transport->post({Kind::frame, other, std::move(request.frame), 0, request.options.invalidate});
+  }
+  ++end.executed;
+}
+
+void Network::break_a_connection() {
+  if (ends_.empty()) return;
+  End& end = *ends_[below(ends_.size())];
+  if (end.channel != nullptr && end.channel->state() == State::established) end.fail(FI_ETIMEDOUT);
+}
+
+void Network::forge_frame(const SocketAddress& address, Bytes frame) {
+  Transport& transport = *listeners_.at(address.port());
+  if (transport.channels_.empty()) return;
+  const auto& end = transport.channels_.front()->end_;
+  ++end->buffered;
+  Event event{Kind::frame, end};
+  // The fast path may read a header whatever the length.
+  event.bytes.reserve(std::max<size_t>(frame.size(), 4));
+  event.bytes.assign(frame.begin(), frame.end());
+  transport.post(std::move(event));
+}
+
+// Memory.
+
+size_t Buffers::describe(std::span<Range> ranges) const {
+  for (size_t i = 0; i < keys_.size(); ++i)
+    ranges[i] = {reinterpret_cast<uintptr_t>(parts_[i].iov_base), parts_[i].iov_len, keys_[i]};
+  return keys_.size();
+}
+
+void Buffers::conceal(std::optional<uint32_t> /*invalidated*/) {
+  for (const uint32_t key : std::exchange(keys_, {})) exposed_at_->exposed.erase(key);
+}
+
+Status Memory::prepare(Buffers& buffers, IovList parts, void* const* /*descriptors*/, Use /*use*/, size_t /*length*/) {
+  const BySimulation scope;
+  std::ranges::copy_if(parts, std::back_inserter(buffers.parts_), [](const iovec& part) { return part.iov_len != 0; });
+  buffers.is_pinned_ = !Network::current().one_in(3);
+  return {};
+}
+
+Result<bool> Memory::prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length,
+                                   void* owner) {
+  FV_TRY(prepare(buffers, parts, descriptors, Use::write, length));
+  if (Network::current().one_in(2)) return true;
+  const BySimulation scope;
+  buffers.owner_ = std::make_shared<void*>(owner);
+  transport_.post({.kind = Kind::prepared, .owner = buffers.owner_});
+  return false;
+}
+
+bool Memory::covers(uint64_t address, size_t length) const {
+  return lies_in({region_.bytes.data(), region_.bytes.size()}, address, length);
+}
+
+// A channel.
+
+Channel::Channel(Transport& transport) : transport_{transport} {
+  const BySimulation scope;
+  end_ = transport.network_.ends_.emplace_back(std::make_shared<End>());
+  end_->channel = this;
+  end_->transport = &transport;
+  transport.channels_.push_back(this);
+}
+
+Channel::~Channel() {
+  insist(state_ == State::closing && end_->exposed.empty(), "a channel is freed only when it has closed");
+  transport_.reserved_ -= end_->reserved;
+  end_->channel = nullptr;
+  end_->transport = nullptr;
+  std::erase(transport_.channels_, this);
+}
+
+bool Channel::reserve(size_t count, size_t left_over) {
+  if (left_over != 0 && transport_.reserved_ + count + left_over > transport_.network_.pinnable_buffers) return false;
+  transport_.reserved_ += count;
+  end_->reserved += count;
+  return true;
+}
+
+void Channel::unreserve(size_t count) {
+  transport_.reserved_ -= count;
+  end_->reserved -= count;
+}
+
+bool Channel::has_room(size_t requests) const {
+  return state_ == State::established && end_->requests.size() + requests <= transport_.network_.ring_size;
+}
+
+bool Channel::make_room(size_t requests) {
+  insist(state_ == State::established, "only an established channel is used");
+  is_blocked_ |= !has_room(requests);
+  return has_room(requests);
+}
+
+void Channel::send_inline(Bytes frame, Cookie cookie, const SendOptions& options) {
+  insist(frame.size() <= inline_limit() && send(frame, {}, cookie, options), "an inline frame fits");
+}
+
+bool Channel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) {
+  if (!make_room()) return false;
+  insist(head.size() + body.length <= transport_.frame_size(), "a frame fits its buffer");
+  const BySimulation scope;
+  End::Request request{.frame = {head.begin(), head.end()}, .cookie = cookie, .options = options};
+  if (body.key) {
+    request.tail = {static_cast<std::byte*>(body.parts[0].iov_base) + body.offset, body.length};
+  } else {
+    request.frame.resize(head.size() + body.length);
+    gather(request.frame.data() + head.size(), body.parts, body.offset, body.length);
+  }
+  end_->post(std::move(request));
+  return true;
+}
+
+std::optional<size_t> Channel::rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) {
+  if (!make_room()) return std::nullopt;
+  const BySimulation scope;
+  End::Request request{.rdma = rdma, .cookie = cookie, .options = options};
+  const size_t length = request.rdma->local.iov_len = std::min(rdma.local.iov_len, longest_piece(rdma));
+  const auto* bytes = static_cast<const std::byte*>(rdma.local.iov_base);
+  if (rdma.writes && !rdma.local_key) request.frame.assign(bytes, bytes + length);
+  end_->post(std::move(request));
+  return length;
+}
+
+bool Channel::expose(Buffers& buffers) {
+  if (!buffers.is_pinned_ || !buffers.keys_.empty()) return true;
+  if (!make_room(buffers.parts_.size())) return false;
+  const BySimulation scope;
+  buffers.exposed_at_ = end_;
+  for (const iovec& part : buffers.parts_) end_->exposed[buffers.keys_.emplace_back(++transport_.network_.last_key_)] = part;
+  return true;
+}
+
+void Channel::ping() {
+  insist(state_ == State::established, "only an established channel is pinged");
+  const BySimulation scope;
+  end_->post({.options = {.signalled = true}});
+}
+
+bool Channel::is_idle() const {
+  return end_->requests.empty();
+}
+
+bool Channel::will_be_idle() const {
+  return end_->unsignalled == 0;
+}
+
+void Channel::close(int error) {
+  if (std::exchange(state_, State::closing) == State::closing) return;
+  error_ = error;
+  end_->is_dead = true;
+  tell_peer(*end_, Kind::failed, {}, FI_ECONNRESET);
+  transport_.post({Kind::closed, end_});
+}
+
+// The transport.
+
+Transport::~Transport() {
+  insist(channels_.empty(), "every channel is freed");
+  network_.listeners_.erase(address_.port());
+  // These are requests that it never looked at.
+  for (const auto& end : network_.ends_) {
+    if (end->transport != this) continue;
+    end->transport = nullptr;
+    if (!std::exchange(end->is_dead, true)) tell_peer(*end, Kind::failed, {}, FI_ECONNREFUSED);
+  }
+}
+
+Status Transport::open(const SocketAddress& address, Events<Channel>& events, Handshake<Channel>& handshake) {
+  events_ = &events;
+  handshake_ = &handshake;
+  return bind(address);
+}
+
+Status Transport::bind(const SocketAddress& address) {
+  address_ = address.with_port(++network_.last_port_);
+  return {};
+}
+
+Status Transport::listen() {
+  network_.listeners_[address_.port()] = this;
+  return {};
+}
+
+Status Transport::connect(Channel& channel, const SocketAddress& to) {
+  channel.end_->peer_address = to;
+  post({Kind::resolved, channel.end_});
+  return {};
+}
+
+void Transport::sleep(int /*timeout_ms*/) const {
+  const BySimulation scope;
+  network_.meanwhile();
+}
+
+void Transport::schedule_tick(Milliseconds delay) {
+  if (!tick_at_) tick_at_ = network_.now + delay;
+}
+
+void Transport::post(Event event) {
+  const BySimulation scope;
+  queue_.push_back(std::move(event));
+}
+
+void Transport::handle_events(const FastPath& fast, size_t most) {
+  for (; most != 0 && !queue_.empty(); --most) {
+    Event& event = queue_.front();
+    Channel* channel = event.end ? event.end->channel : nullptr;
+    network_.activity += event.kind != Kind::sent ? 1 : 0;
+    if (event.kind == Kind::prepared) {
+      if (const auto owner = event.owner.lock()) events_->on_prepared(*owner, {});
+    } else if (event.kind == Kind::request) {
+      handle_request(event);
+    } else if (channel != nullptr && event.kind == Kind::frame) {
+      if (!handle_frame(fast, *channel, event)) return;
+    } else if (channel != nullptr && event.kind == Kind::sent) {
+      handle_sent(fast, *channel, event.number);
+    } else if (channel != nullptr) {
+      handle_connection_event(*channel, event);
+    }
+    queue_.pop_front();
+    fast.after_slow_path();
+  }
+  if (tick_at_ && *tick_at_ <= network_.now) {
+    tick_at_.reset();
+    if (events_->on_tick()) schedule_tick();
+  }
+}
+
+bool Transport::handle_frame(const FastPath& fast, Channel& channel, const Event& event) {
+  if (!fast.on_frame(channel, event.bytes)) {
+    if (channel.state_ == State::accepting) establish(channel);
+    if (!events_->on_frame(channel, event.bytes, event.invalidated)) return false;
+  }
+  --channel.end_->buffered;
+  return true;
+}
+
+void Transport::handle_sent(const FastPath& fast, Channel& channel, size_t finished) {
+  End& end = *channel.end_;
+  while (end.reported < finished) {
+    const Cookie cookie = end.requests.front().cookie;
+    end.requests.pop_front();
+    ++end.reported;
+    network_.activity += cookie.pointer != nullptr || cookie.flags != 0 ? 1 : 0;
+    if (!fast.on_sent(cookie)) events_->on_sent(cookie, 0, 0);
+    fast.after_slow_path();
+  }
+  if (std::exchange(channel.is_blocked_, false)) events_->on_room(channel);
+}
+
+// Sends our hello, in a request or an answer.
+bool Transport::greet(Channel& channel, Kind kind) {
+  const Result<Greeting> hello = handshake_->hello_for(channel);
+  if (hello) tell_peer(*channel.end_, kind, hello->view());
+  if (!hello) handshake_->on_failed(channel, {.error = -hello.error()});
+  return hello.has_value();
+}
+
+void Transport::handle_request(Event& event) {
+  Greeting refusal;
+  Channel* channel = handshake_->on_request(event.end->peer_address, event.bytes, refusal);
+  if (channel == nullptr) {
+    event.end->is_dead = true;
+    return tell_peer(*event.end, Kind::failed, refusal.view(), FI_ECONNREFUSED);
+  }
+  channel->end_->is_dead = true;
+  channel->end_->channel = nullptr;
+  channel->end_ = event.end;
+  channel->end_->channel = channel;
+  channel->state_ = State::accepting;
+  greet(*channel, Kind::answer);
+}
+
+void Transport::establish(Channel& channel) {
+  channel.state_ = State::established;
+  handshake_->on_established(channel);
+}
+
+void Transport::handle_connection_event(Channel& channel, const Event& event) {
+  End& end = *channel.end_;
+  const auto error = static_cast<int>(event.number);
+  if (event.kind == Kind::closed) return finish_closing(channel);
+  if (channel.state_ == State::closing) return;
+  if (event.kind == Kind::resolved) {
+    {
+      const BySimulation scope;
+      const auto& other = network_.ends_.emplace_back(std::make_shared<End>());
+      other->peer_address = address_.with_port(0);
+      other->other = channel.end_;
+      end.other = other;
+    }
+    if (greet(channel, Kind::request)) channel.state_ = State::asking;
+  } else if (event.kind == Kind::answer) {
+    insist(handshake_->on_answer(channel, event.bytes).has_value(), "our own hello is accepted");
+    tell_peer(end, Kind::established);
+    establish(channel);
+  } else if (event.kind == Kind::established) {
+    if (channel.state_ == State::accepting) establish(channel);
+  } else {
+    handshake_->on_failed(channel, {error == ENXIO ? FI_ECONNREFUSED : error, error == ENXIO, event.bytes});
+  }
+}
+
+void Transport::finish_closing(Channel& channel) {
+  End& end = *channel.end_;
+  while (!end.requests.empty()) {
+    const Cookie cookie = end.requests.front().cookie;
+    end.requests.pop_front();
+    events_->on_sent(cookie, end.reported++ < end.acknowledged ? 0 : channel.error_, 0);
+  }
+  events_->on_closed(channel);
+}
+
+void Transport::drop_all(int error) {
+  for (Channel* channel : channels_) channel->close(error);
+  while (!channels_.empty()) finish_closing(*channels_.back());
+}
+
+}  // namespace sim

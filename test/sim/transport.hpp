@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "core/mr_table.hpp"
+#include "transport/transport.hpp"
+
+// The protocols are compiled with this header first, and so run over this transport.
+#define FORKVERBS_TRANSPORT ::sim::Transport
+
+namespace forkverbs::core {
+class Domain;
+}
+
+// A transport in memory, whose every step a seeded scheduler takes. transport/transport.hpp says what its
+// methods do. It checks what a protocol owes its transport, and imitates no device.
+namespace sim {
+
+using namespace forkverbs;
+using namespace forkverbs::transport;
+
+class Channel;
+class Transport;
+struct End;
+
+// Prints the seed and the broken rule, and ends the program.
+[[noreturn]] void report_broken(const char* rule);
+inline void insist(bool holds, const char* rule) {
+  if (!holds) report_broken(rule);
+}
+
+// A node's one region, which outlasts its transports.
+struct Region {
+  std::vector<std::byte> bytes;
+  uint16_t generation = 0;
+
+  // The application's key, and the transport's, which changes at a fork.
+  static constexpr uint64_t lasting_key = core::LastingKey::make(0, 0, 1);
+  uint32_t own_key() const { return generation + 1; }
+};
+
+class Network {
+ public:
+  explicit Network(uint64_t seed);
+  ~Network();
+  static Network& current() { return *current_; }
+
+  size_t below(size_t bound) { return random_() % bound; }
+  bool one_in(size_t count) { return below(count) == 0; }
+  // Moves one request, acknowledgement or connection message. False if none is on its way.
+  bool step();
+  void break_a_connection();
+  size_t connections() const;
+  // Hands a frame to the transport that listens at `address`, as if its first peer had sent it.
+  void forge_frame(const SocketAddress& address, Bytes frame);
+
+  Milliseconds now = 0;
+  size_t frame_size = 256;
+  size_t inline_limit = 0;
+  size_t ring_size = 16;
+  size_t pinnable_buffers = SIZE_MAX;
+  // Counts everything that happens, but for the passing of time and pings.
+  size_t activity = 0;
+  // What the others do while a node sleeps.
+  std::function<void()> meanwhile;
+  std::map<const core::Domain*, Region*> regions;
+
+ private:
+  friend class Channel;
+  friend class Transport;
+
+  bool step(End& end);
+  void execute(End& end);
+
+  static inline Network* current_ = nullptr;
+  std::mt19937_64 random_;
+  std::vector<std::shared_ptr<End>> ends_;
+  std::map<uint16_t, Transport*> listeners_;
+  uint16_t last_port_ = 0;
+  uint32_t last_key_ = 1000;
+};
+
+class Buffers {
+ public:
+  Buffers() = default;
+  Buffers(const Buffers&) = delete;
+  Buffers& operator=(const Buffers&) = delete;
+  ~Buffers() { conceal(std::nullopt); }
+
+  IovList iov() const { return parts_; }
+  LocalKey key(size_t /*part*/) const { return is_pinned_ ? LocalKey{1} : std::nullopt; }
+  size_t describe(std::span<Range> ranges) const;
+  bool wants_invalidation() const { return keys_.size() == 1; }
+  void conceal(std::optional<uint32_t> invalidated);
+
+ private:
+  friend class Channel;
+  friend class Memory;
+
+  std::vector<iovec> parts_;
+  bool is_pinned_ = false;
+  std::vector<uint32_t> keys_;
+  std::shared_ptr<End> exposed_at_;
+  // A Prepared event is dropped if this has gone.
+  std::shared_ptr<void*> owner_;
+};
+
+class Memory {
+ public:
+  Memory(Transport& transport, Region& region) : transport_{transport}, region_{region} {}
+
+  static bool is_current(void* /*descriptor*/) { return true; }
+  static bool is_usable(void* /*descriptor*/) { return true; }
+  static LocalKey key_of(void* descriptor, const iovec& /*part*/, Use /*use*/) {
+    return descriptor != nullptr ? LocalKey{1} : std::nullopt;
+  }
+  static bool can_invalidate() { return true; }
+  static Status prepare(Buffers& buffers, IovList parts, void* const* descriptors, Use use, size_t length);
+  Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length, void* owner);
+
+  template <class Function>
+  bool with_access(std::span<const Range> ranges, uint64_t /*rights*/, Function function) {
+    for (const Range& range : ranges) {
+      if (range.key != Region::lasting_key || !covers(range.address, range.length)) return false;
+    }
+    function();
+    return true;
+  }
+  std::optional<uint32_t> remote_key(uint64_t key) const {
+    return key == Region::lasting_key ? std::optional{region_.own_key()} : std::nullopt;
+  }
+  uint16_t key_generation() const { return region_.generation; }
+  bool covers(uint64_t address, size_t length) const;
+
+ private:
+  Transport& transport_;
+  Region& region_;
+};
+
+class Channel {
+ public:
+  explicit Channel(Transport& transport);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  State state() const { return state_; }
+  int error() const { return error_; }
+  bool reserve(size_t count, size_t left_over);
+  void unreserve(size_t count);
+
+  static size_t inline_limit() { return Network::current().inline_limit; }
+  bool has_room(size_t requests = 1) const;
+  bool make_ready() { return make_room(2 * max_parts); }
+  void send_inline(Bytes frame, Cookie cookie, const SendOptions& options);
+  bool send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options);
+  static bool takes_whole(const Rdma& rdma) { return rdma.local.iov_len <= longest_piece(rdma); }
+  std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options);
+  bool expose(Buffers& buffers);
+
+  void ping();
+  bool is_idle() const;
+  bool will_be_idle() const;
+  void close(int error);
+
+ private:
+  friend class Network;
+  friend class Transport;
+
+  static size_t longest_piece(const Rdma& rdma) { return Network::current().frame_size * (rdma.local_key ? 5 : 1); }
+  bool make_room(size_t requests = 1);
+
+  Transport& transport_;
+  std::shared_ptr<End> end_;
+  State state_ = State::resolving;
+  int error_ = 0;
+  bool is_blocked_ = false;
+};
+
+// Something that waits for a transport's progress.
+struct Event {
+  enum class Kind { resolved, request, answer, established, failed, frame, sent, closed, prepared } kind;
+  std::shared_ptr<End> end{};
+  std::vector<std::byte> bytes{};
+  // An error, or how many requests have finished.
+  size_t number = 0;
+  std::optional<uint32_t> invalidated{};
+  std::weak_ptr<void*> owner{};
+};
+
+class Transport {
+ public:
+  using Channel = sim::Channel;
+  using Buffers = sim::Buffers;
+  using Memory = sim::Memory;
+
+  explicit Transport(core::Domain& domain) : memory_{*this, *network_.regions.at(&domain)} {}
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  ~Transport();
+
+  Status open(const SocketAddress& address, Events<Channel>& events, Handshake<Channel>& handshake);
+  Status bind(const SocketAddress& address);
+  Status listen();
+  Status connect(Channel& channel, const SocketAddress& to);
+  const SocketAddress& address() const { return address_; }
+  Memory& memory() { return memory_; }
+  size_t frame_size() const { return network_.frame_size; }
+  Milliseconds now() const { return network_.now; }
+  Result<uint64_t> random() { return network_.random_(); }
+
+  template <class Handler>
+  void progress(Handler& handler) {
+    const FastPath fast{[&](Channel& channel, Bytes frame) { return handler.has_room() && handler.on_frame(channel, frame); },
+                        [&](Cookie cookie) { return handler.has_room() && handler.on_sent(cookie); },
+                        [&] { handler.after_slow_path(); }};
+    handle_events(fast, 1 + network_.below(16));
+  }
+  template <class Handler>
+  void prepare_to_sleep(Handler& handler) {
+    for (size_t left = queue_.size() + 1; left != 0; --left) progress(handler);
+  }
+  static int fd() { return -1; }
+  void sleep(int timeout_ms) const;
+  void schedule_tick(Milliseconds delay = 1000 / ticks_per_second);
+  void drop_all(int error);
+
+ private:
+  friend class sim::Channel;
+  friend class sim::Memory;
+  friend class Network;
+
+  struct FastPath {
+    std::function<bool(Channel&, Bytes)> on_frame;
+    std::function<bool(Cookie)> on_sent;
+    std::function<void()> after_slow_path;
+  };
+
+  void post(Event event);
+  void handle_events(const FastPath& fast, size_t most);
+  bool handle_frame(const FastPath& fast, Channel& channel, const Event& event);
+  void handle_sent(const FastPath& fast, Channel& channel, size_t finished);
+  void handle_request(Event& event);
+  void handle_connection_event(Channel& channel, const Event& event);
+  bool greet(Channel& channel, Event::Kind kind);
+  void establish(Channel& channel);
+  void finish_closing(Channel& channel);
+
+  Network& network_ = Network::current();
+  Memory memory_;
+  Events<Channel>* events_ = nullptr;
+  Handshake<Channel>* handshake_ = nullptr;
+  SocketAddress address_;
+  std::deque<Event> queue_;
+  std::vector<Channel*> channels_;
+  size_t reserved_ = 0;
+  std::optional<Milliseconds> tick_at_;
+};
+
+}  // namespace sim
