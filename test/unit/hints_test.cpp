@@ -128,7 +128,7 @@ TEST_F(HintsTest, EachLimitIsGrantedAndOneMoreIsRefusedByName) {
   check(FI_EP_DGRAM, FIELD(tx, inject_size), 956);
   check(FI_EP_DGRAM, FIELD(ep, max_msg_size), 1024);
   check(FI_EP_RDM, FIELD(tx, size), 65536);
-  check(FI_EP_RDM, FIELD(tx, inject_size), 192);
+  check(FI_EP_RDM, FIELD(tx, inject_size), 8192);
   check(FI_EP_RDM, FIELD(tx, rma_iov_limit), 4);
   check(FI_EP_RDM, FIELD(ep, max_msg_size), size_t{1} << 40);
   check(FI_EP_RDM, FIELD(domain, mr_iov_limit), 1);

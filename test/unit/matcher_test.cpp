@@ -140,14 +140,15 @@ TEST(Matcher, AnIndexThatGaveWayToAnotherMaskStillKeepsOrder) {
 // MPI packs a counter into some bits of the tag, ignores a few others, and may name the source.
 TEST(Matcher, TheLabelsOfMpiSpreadOverTheBuckets) {
   constexpr uint64_t count = 1024;
-  constexpr unsigned bucket_bits = 10;
+  HashIndex<UnexpectedQueue::Node> index;
+  index.make_room(count, [](const auto&) { return 0; });
   const Mask mask = Pattern::of(0, 0, uint64_t{3} << 32).mask;
   for (const unsigned shift : {0, 16, 34, 44}) {
-    std::set<uint64_t> by_tag;
-    std::set<uint64_t> by_source;
+    std::set<const void*> by_tag;
+    std::set<const void*> by_source;
     for (uint64_t i = 0; i < count; ++i) {
-      by_tag.insert(mask.key({7, i << shift}) >> (64 - bucket_bits));
-      by_source.insert(mask.key({i, uint64_t{7} << shift}) >> (64 - bucket_bits));
+      by_tag.insert(&index.bucket(mask.key({7, i << shift})));
+      by_source.insert(&index.bucket(mask.key({i, uint64_t{7} << shift})));
     }
     EXPECT_GT(by_tag.size(), count / 4) << "shift " << shift;
     EXPECT_GT(by_source.size(), count / 4) << "shift " << shift;

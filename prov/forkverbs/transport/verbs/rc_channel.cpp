@@ -164,17 +164,19 @@ bool RcChannel::expose(RcBuffers& buffers) noexcept {
                        key,
                        {buffers.pins[part].get(), reinterpret_cast<uintptr_t>(bytes.iov_base), bytes.iov_len,
                         IBV_ACCESS_REMOTE_READ}};
-    // The device runs a fenced invalidation only when nothing before it can be sent again.
-    ibv_send_wr fence;
+    // A fence waits for reads, and a read ends only when nothing before it can be sent again.
+    ibv_send_wr read;
     const bool needs_fence = part == 0 && !is_idle() && transport_.domain_.device().quirks().repeats_binds;
     if (needs_fence) {
-      describe_send(fence, nullptr, 0, IBV_SEND_FENCE, {.invalidate = mw->rkey});
-      fence.opcode = IBV_WR_LOCAL_INV;
-      fence.next = &request;
-      ring_.push(fence, {}, nullptr, false);
+      request.send_flags = IBV_SEND_FENCE;
+      describe_send(read, nullptr, 0, 0, {});
+      read.opcode = IBV_WR_RDMA_READ;
+      read.wr.rdma = {};
+      read.next = &request;
+      ring_.push(read, {}, nullptr, false);
     }
     ring_.push(request, {}, nullptr, false);
-    post(needs_fence ? fence : request);
+    post(needs_fence ? read : request);
     // Drivers read the old key as they post, and leave this to us.
     mw->rkey = key;
   }
