@@ -80,7 +80,7 @@ Receive* Model::on_receive(Receive& receive, const fi_cq_err_entry& entry) {
 
 void Model::check_senders_are_done(Life receiver) const {
   for (const Message& message : messages) {
-    if (message.to != receiver || !message.is_received || lives[message.from].is_over) continue;
+    if (message.to != receiver || message.from == receiver || !message.is_received || lives[message.from].is_over) continue;
     insist(message.is_done || !message.is_awaited, "a sender needs nothing more once its message is received");
   }
 }

@@ -349,7 +349,7 @@ void Transport::handle_events(const FastPath& fast, size_t most) {
   for (; most != 0 && !queue_.empty(); --most) {
     Event& event = queue_.front();
     Channel* channel = event.end ? event.end->channel : nullptr;
-    network_.activity += event.kind != Kind::sent ? 1 : 0;
+    ++network_.activity;
     if (event.kind == Kind::prepared) {
       if (const auto owner = event.owner.lock()) events_->on_prepared(*owner, {});
     } else if (event.kind == Kind::request) {
@@ -385,7 +385,6 @@ void Transport::handle_sent(const FastPath& fast, Channel& channel, size_t finis
     const Cookie cookie = end.requests.front().cookie;
     end.requests.pop_front();
     ++end.reported;
-    network_.activity += cookie.pointer != nullptr || cookie.flags != 0 ? 1 : 0;
     if (!fast.on_sent(cookie)) events_->on_sent(cookie, 0, 0);
     fast.after_slow_path();
   }

@@ -65,7 +65,7 @@ class Network {
   size_t inline_limit = 0;
   size_t ring_size = 16;
   size_t pinnable_buffers = SIZE_MAX;
-  // Counts everything that happens, but for the passing of time and pings.
+  // Counts everything that happens, but for the passing of time.
   size_t activity = 0;
   // What the others do while a node sleeps.
   std::function<void()> meanwhile;
