@@ -138,7 +138,7 @@ std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const Sen
     part = part_at(buffer->data, length, buffer->key);
   }
   ibv_send_wr request;
-  // Some devices take a part of no bytes to mean 2 GiB.
+  // Some devices take a part of no bytes to mean 2 GiB, and irdma looks at the first even if there is none.
   describe_send(request, &part, length != 0 ? 1 : 0, is_inline ? IBV_SEND_INLINE : 0, {});
   request.opcode = rdma.writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
   request.wr.rdma = {rdma.address, rdma.remote_key};
@@ -166,10 +166,11 @@ bool RcChannel::expose(RcBuffers& buffers) noexcept {
                         IBV_ACCESS_REMOTE_READ}};
     // A fence waits for reads, and a read ends only when nothing before it can be sent again.
     ibv_send_wr read;
+    ibv_sge nothing{};
     const bool needs_fence = part == 0 && !is_idle() && transport_.domain_.device().quirks().repeats_binds;
     if (needs_fence) {
       request.send_flags = IBV_SEND_FENCE;
-      describe_send(read, nullptr, 0, 0, {});
+      describe_send(read, &nothing, 0, 0, {});
       read.opcode = IBV_WR_RDMA_READ;
       read.wr.rdma = {};
       read.next = &request;
