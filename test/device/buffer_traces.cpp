@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 
 #include <cstring>
 #include <fstream>
@@ -63,6 +64,10 @@ TEST_P(UsedBuffer, InScatteredSlotsOfAnUntouchedPoolAddsNoMappings) {
 }
 
 TEST_P(UsedBuffer, IsUnpinnedOnceUnmappedThoughTheProgramMakesNoCall) {
+  utsname kernel{};
+  uname(&kernel);
+  if (size >= size_t{256} << 10 && strverscmp(kernel.release, "5.18") < 0)
+    GTEST_SKIP() << "Soft-RoCE before Linux 5.18 keeps the sources of a connection's latest reads pinned";
   std::optional<Place> other{std::in_place};
   transfer_until_cached();
   const size_t before = Footprint::now().pinned;
