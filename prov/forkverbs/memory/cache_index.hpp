@@ -33,7 +33,7 @@ class CacheIndex {
   CacheIndex(size_t max_count, size_t max_bytes) noexcept : max_count_{max_count}, max_bytes_{max_bytes} {}
 
   // A pinned entry with the same rights that covers the pages, and has at most `max_size` bytes.
-  CacheEntry* find(Range pages, int access, size_t max_size) noexcept {
+  [[gnu::always_inline]] CacheEntry* find(Range pages, int access, size_t max_size) noexcept {
     const auto serves = [&](const CacheEntry& entry) {
       return entry.access == access && entry.pages.contains(pages) && entry.pages.size() <= max_size &&
              !entry.pieces.empty();

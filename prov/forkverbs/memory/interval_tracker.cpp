@@ -10,18 +10,6 @@ Range hull(Range one, Range other) noexcept {
 
 }  // namespace
 
-IntervalTracker::Hold& IntervalTracker::Hold::operator=(Hold&& other) noexcept {
-  reset();
-  state_ = std::exchange(other.state_, {});
-  origin_ = other.origin_;
-  return *this;
-}
-
-void IntervalTracker::Hold::reset() noexcept {
-  const State state = std::exchange(state_, {});
-  if (state.tracker != nullptr && !origin_.is_inherited()) state.tracker->release(state);
-}
-
 Result<IntervalTracker::Hold> IntervalTracker::acquire(Range bytes) noexcept {
   if (bytes.empty()) return Hold{};
   const TrackerSection section;

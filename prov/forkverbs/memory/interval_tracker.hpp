@@ -82,10 +82,19 @@ class IntervalTracker {
    public:
     Hold() = default;
     Hold(Hold&& other) noexcept : state_{std::exchange(other.state_, {})}, origin_{other.origin_} {}
-    Hold& operator=(Hold&& other) noexcept;
+    Hold& operator=(Hold&& other) noexcept {
+      reset();
+      state_ = std::exchange(other.state_, {});
+      origin_ = other.origin_;
+      return *this;
+    }
     ~Hold() { reset(); }
 
-    void reset() noexcept;
+    void reset() noexcept {
+      if (state_.tracker == nullptr) return;
+      const State state = std::exchange(state_, {});
+      if (!origin_.is_inherited()) state.tracker->release(state);
+    }
     explicit operator bool() const noexcept { return state_.tracker != nullptr; }
 
     // Someone else relies on the mark of some of the pages.

@@ -26,18 +26,6 @@ bool Connection::send(wire::Type type, uint8_t flags, std::span<std::byte> head,
   return true;
 }
 
-bool Connection::send(wire::Type type, Bytes fields, const Contents& contents) noexcept {
-  std::array<std::byte, wire::max_head> head;
-  std::byte* end = std::copy(fields.begin(), fields.end(), &head[sizeof(wire::Header)]);
-  if (!contents.ranges.empty()) end = std::ranges::copy(std::as_bytes(contents.ranges), end).out;
-  Operation* waiting = contents.waiting;
-  if (!send(type, contents.flags, {head.data(), end}, contents.body, {waiting},
-            {.signalled = waiting != nullptr, .invalidate = contents.invalidate}))
-    return false;
-  if (waiting != nullptr) ++waiting->posted;
-  return true;
-}
-
 bool Connection::send_control() noexcept {
   const Flow::Control control = flow_.next_control();
   if (!send(wire::Control{control.released}, {.flags = control.flags})) return false;

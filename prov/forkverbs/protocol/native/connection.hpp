@@ -74,14 +74,24 @@ class Connection : private Channel,
   // `head` begins with room for the header.
   bool send(wire::Type type, uint8_t flags, std::span<std::byte> head, const transport::Body& body,
             transport::Cookie cookie, const transport::SendOptions& options) noexcept;
-  bool send(wire::Type type, Bytes fields, const Contents& contents) noexcept;
+  [[gnu::always_inline]] bool send(wire::Type type, Bytes fields, const Contents& contents) noexcept {
+    std::array<std::byte, wire::max_head> head;
+    std::byte* end = std::ranges::copy(fields, &head[sizeof(wire::Header)]).out;
+    for (const wire::Range& range : contents.ranges) end = std::ranges::copy(wire::bytes_of(range), end).out;
+    Operation* waiting = contents.waiting;
+    if (!send(type, contents.flags, {head.data(), end}, contents.body, {waiting},
+              {.signalled = waiting != nullptr, .invalidate = contents.invalidate}))
+      return false;
+    if (waiting != nullptr) ++waiting->posted;
+    return true;
+  }
   template <class Fields>
-  bool send(const Fields& fields, const Contents& contents = {}) noexcept {
+  [[gnu::always_inline]] bool send(const Fields& fields, const Contents& contents = {}) noexcept {
     return send(Fields::type, wire::bytes_of(fields), contents);
   }
   // Sends a frame with an id by which the peer can answer, and begins the operation.
   template <class Op, class Fields>
-  bool ask(Op& operation, Fields fields, const Contents& contents = {}) noexcept {
+  [[gnu::always_inline]] bool ask(Op& operation, Fields fields, const Contents& contents = {}) noexcept {
     constexpr bool gets_reply = Fields::type != wire::Type::rts && Fields::type != wire::Type::cts;
     if (gets_reply && !may_await_reply()) return false;
     const auto id = awaiting_.insert(operation);

@@ -16,9 +16,13 @@ struct Send : Transmit {
     const size_t copied = size_of_copy(message.flags, length);
     Op* send = operations.create_transmit<Op>(peer, message.context, message.flags, copied);
     if (send == nullptr) return nullptr;
-    const iovec copy = copy_message(*send, message.iov);
-    send->parts.assign(copied != 0 ? IovList{&copy, 1} : message.iov);
-    send->key = key_of(message);
+    if (copied != 0) {
+      const iovec copy = copy_message(*send, message.iov);
+      send->parts.assign({&copy, 1});
+    } else {
+      send->parts.assign(message.iov);
+      send->key = key_of(message);
+    }
     send->tag = message.tag;
     send->data = message.data;
     send->length = length;

@@ -163,7 +163,7 @@ inline size_t size_of_copy(uint64_t flags, size_t length) noexcept {
 // Fills the transmit's payload with the message, and returns it.
 template <class Op>
 iovec copy_message(Op& transmit, IovList message) noexcept {
-  gather(BlockPool::payload_of(transmit), message, 0, transmit.payload_size);
+  if (transmit.payload_size != 0) gather(BlockPool::payload_of(transmit), message, 0, transmit.payload_size);
   return {BlockPool::payload_of(transmit), transmit.payload_size};
 }
 

@@ -173,9 +173,9 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   if (ranges.empty()) return respond(receiver, Receiving::sending_cts);
 
   // Only what the message will fill is pinned.
-  std::array<iovec, max_parts> filled{};
-  for_each_piece(receive->iov(), 0, transfer.length,
-                 [&](size_t part, std::byte* start, size_t length) { filled[part] = {start, length}; });
+  std::array<iovec, max_parts> filled;
+  for (size_t i = 0, left = transfer.length; i < receive->part_count; left -= filled[i++].iov_len)
+    filled[i] = {receive->parts[i].iov_base, std::min(left, receive->parts[i].iov_len)};
   receiver.state = Receiving::pinning;
   const Result<bool> is_ready = memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
                                                       receive->descriptors.data(), transfer.length, &receiver);

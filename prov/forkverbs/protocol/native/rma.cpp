@@ -7,34 +7,9 @@ namespace {
 using core::LastingKey;
 using State = RmaOperation::State;
 
-// Whether the very process that we talk to made the key, so that the transport's key inside it is good.
-bool is_fresh(const Connection& connection, uint64_t key) noexcept {
-  const uint16_t generation = connection.peer_hello().key_generation;
-  return LastingKey::generation(key) == generation && generation != LastingKey::last_generation;
-}
-
-bool owes_notice(const Connection& connection, uint64_t flags) noexcept {
-  return (flags & FI_REMOTE_CQ_DATA) != 0 || (connection.peer_hello().flags & wire::wants_rma_notices) != 0;
-}
-
-transport::Use use_of(uint64_t flags) noexcept {
-  return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
-}
-
 }  // namespace
 
 // The initiator.
-
-bool Rma::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
-                     bool signalled) noexcept {
-  if (!is_fresh(connection, remote.key) || owes_notice(connection, local.flags)) return false;
-  transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
-                       LastingKey::hardware_key(remote.key)};
-  if ((local.flags & FI_INJECT) == 0)
-    rdma.local_key = Memory::key_of(local.descriptor(0), rdma.local, use_of(local.flags));
-  Channel& channel = connection.channel();
-  return channel.takes_whole(rdma) && channel.rdma(rdma, {local.context, local.flags}, {signalled});
-}
 
 Result<Transmit*> Rma::create(Peer& peer, const core::Rma& request, size_t length) noexcept {
   const core::Message& local = request.local;

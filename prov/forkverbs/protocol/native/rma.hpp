@@ -31,7 +31,7 @@ class Rma {
   void become_target() noexcept { is_target_ = true; }
 
   // One buffer and one range in a single request, with no operation. False if it needs more, or has to wait.
-  static bool post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
+  [[gnu::always_inline]] static bool post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
                          bool signalled) noexcept;
   // Other threads may run meanwhile.
   Result<Transmit*> create(Peer& peer, const core::Rma& rma, size_t length) noexcept;
@@ -43,6 +43,20 @@ class Rma {
   Outcome on_key_query(Connection& connection, Bytes body) noexcept;
 
  private:
+// Whether the very process that we talk to made the key, so that the transport's key inside it is good.
+static bool is_fresh(const Connection& connection, uint64_t key) noexcept {
+  const uint16_t generation = connection.peer_hello().key_generation;
+  return core::LastingKey::generation(key) == generation && generation != core::LastingKey::last_generation;
+}
+
+static bool owes_notice(const Connection& connection, uint64_t flags) noexcept {
+  return (flags & FI_REMOTE_CQ_DATA) != 0 || (connection.peer_hello().flags & wire::wants_rma_notices) != 0;
+}
+
+static transport::Use use_of(uint64_t flags) noexcept {
+  return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
+}
+
   static bool resolve_keys(Connection& connection, RmaOperation& rma) noexcept;
   bool send_notice(Connection& connection, RmaOperation& rma) noexcept;
 
@@ -51,5 +65,16 @@ class Rma {
   Memory& memory_;
   bool is_target_ = false;
 };
+
+inline bool Rma::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
+                     bool signalled) noexcept {
+  if (!is_fresh(connection, remote.key) || owes_notice(connection, local.flags)) return false;
+  transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
+                       core::LastingKey::hardware_key(remote.key)};
+  if ((local.flags & FI_INJECT) == 0)
+    rdma.local_key = Memory::key_of(local.descriptor(0), rdma.local, use_of(local.flags));
+  Channel& channel = connection.channel();
+  return channel.takes_whole(rdma) && channel.rdma(rdma, {local.context, local.flags}, {signalled});
+}
 
 }  // namespace forkverbs::protocol::native

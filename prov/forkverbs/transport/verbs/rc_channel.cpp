@@ -8,17 +8,13 @@ namespace {
 
 constexpr size_t loan = SendRing::depth - SendRing::own_share;
 
-ibv_sge part_at(const void* start, size_t length, uint32_t key) noexcept {
-  return {reinterpret_cast<uintptr_t>(start), static_cast<uint32_t>(length), key};
-}
-
 }  // namespace
 
 bool Doorbell::defer(RcChannel& channel, const ibv_send_wr& request) noexcept {
   if (count_ == deferred_.size()) return false;
   if (channel_ != &channel) ring();
   Deferred& copy = deferred_[count_];
-  copy.part = part_at(copy.bytes.data(), request.sg_list->length, 0);
+  copy.part = RcChannel::part_at(copy.bytes.data(), request.sg_list->length, 0);
   std::memcpy(copy.bytes.data(), reinterpret_cast<const void*>(request.sg_list->addr), copy.part.length);
   copy.request = request;
   copy.request.sg_list = &copy.part;
@@ -104,8 +100,8 @@ bool RcChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOpti
   };
   if (length <= inline_limit_) {
     std::array<std::byte, Doorbell::max_inline> frame;
-    fill(frame.data(), body.length);
-    send_inline({frame.data(), length}, cookie, options);
+    if (body.length != 0) fill(frame.data(), body.length);
+    send_inline({body.length != 0 ? frame.data() : head.data(), length}, cookie, options);
     return true;
   }
 
@@ -123,28 +119,6 @@ bool RcChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOpti
   ring_.push(request, cookie, buffer, true);
   post(request);
   return true;
-}
-
-std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept {
-  if (!make_room()) return std::nullopt;
-  const size_t length = std::min(rdma.local.iov_len, rdma.local_key ? longest_rdma_ : rc_frame_size);
-  const bool is_inline = rdma.writes && length <= inline_limit_;
-  ibv_sge part = part_at(rdma.local.iov_base, length, rdma.local_key.value_or(0));
-  BouncePool::Buffer* buffer = nullptr;
-  if (!is_inline && !rdma.local_key && length != 0) {
-    buffer = take_buffer({rdma.local.iov_base, rdma.writes ? 0 : length});
-    if (buffer == nullptr) return std::nullopt;
-    if (rdma.writes) std::memcpy(buffer->data, rdma.local.iov_base, length);
-    part = part_at(buffer->data, length, buffer->key);
-  }
-  ibv_send_wr request;
-  // Some devices take a part of no bytes to mean 2 GiB, and irdma looks at the first even if there is none.
-  describe_send(request, &part, length != 0 ? 1 : 0, is_inline ? IBV_SEND_INLINE : 0, {});
-  request.opcode = rdma.writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-  request.wr.rdma = {rdma.address, rdma.remote_key};
-  ring_.push(request, cookie, buffer, options.signalled || !is_inline);
-  post(request);
-  return length;
 }
 
 bool RcChannel::expose(RcBuffers& buffers) noexcept {
@@ -193,15 +167,11 @@ void RcChannel::ping() noexcept {
   post(request);
 }
 
-Cookie RcChannel::retire(bool succeeded) noexcept {
-  const auto [cookie, buffer] = ring_.oldest();
-  ring_.pop();
-  if (buffer == nullptr) return cookie;
-  const iovec& to = buffer->destination;
-  if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer->data, to.iov_len);
-  transport_.bounce_pool_.release(*buffer);
+void RcChannel::release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
+  const iovec& to = buffer.destination;
+  if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer.data, to.iov_len);
+  transport_.bounce_pool_.release(buffer);
   --bounce_buffers_;
-  return cookie;
 }
 
 void RcChannel::mark_broken(int result) noexcept {

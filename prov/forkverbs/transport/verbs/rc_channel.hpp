@@ -113,7 +113,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
 
   [[gnu::always_inline]] void send_inline(Bytes frame, Cookie cookie, const SendOptions& options) noexcept {
     // One part, since bnxt_re garbles an inline send that has more.
-    ibv_sge part{reinterpret_cast<uintptr_t>(frame.data()), static_cast<uint32_t>(frame.size()), 0};
+    ibv_sge part = part_at(frame.data(), frame.size(), 0);
     ibv_send_wr request;
     describe_send(request, &part, 1, IBV_SEND_INLINE, options);
     ring_.push(request, cookie, nullptr, options.signalled);
@@ -124,7 +124,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   bool takes_whole(const Rdma& rdma) const noexcept {
     return rdma.local.iov_len <= (rdma.local_key ? longest_rdma_ : rc_frame_size);
   }
-  std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept;
+  [[gnu::always_inline]] std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept;
   bool expose(RcBuffers& buffers) noexcept;
 
   void ping() noexcept;
@@ -145,6 +145,9 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
     bool is_probe;
   };
 
+  static ibv_sge part_at(const void* start, size_t length, uint32_t key) noexcept {
+    return {reinterpret_cast<uintptr_t>(start), static_cast<uint32_t>(length), key};
+  }
   // The rest of a work request has no meaning for a send, and is too long to clear for each one.
   [[gnu::always_inline]] static void describe_send(ibv_send_wr& request, ibv_sge* parts, int count,
                                                    unsigned flags, const SendOptions& options) noexcept {
@@ -176,7 +179,13 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   bool find_buffer() noexcept;
   BouncePool::Buffer* take_buffer(const iovec& destination) noexcept;
   // Takes the oldest request off the ring.
-  Cookie retire(bool succeeded) noexcept;
+  Cookie retire(bool succeeded) noexcept {
+    const auto [cookie, buffer] = ring_.oldest();
+    ring_.pop();
+    if (buffer != nullptr) release(*buffer, succeeded);
+    return cookie;
+  }
+  void release(BouncePool::Buffer& buffer, bool succeeded) noexcept;
   void destroy_queue_pair() noexcept;
 
   uint32_t qp_number_ = 0;
@@ -212,5 +221,27 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
 
   SendRing ring_;
 };
+
+inline std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept {
+  if (!make_room()) return std::nullopt;
+  const size_t length = std::min(rdma.local.iov_len, rdma.local_key ? longest_rdma_ : rc_frame_size);
+  const bool is_inline = rdma.writes && length <= inline_limit_;
+  ibv_sge part = part_at(rdma.local.iov_base, length, rdma.local_key.value_or(0));
+  BouncePool::Buffer* buffer = nullptr;
+  if (!is_inline && !rdma.local_key && length != 0) {
+    buffer = take_buffer({rdma.local.iov_base, rdma.writes ? 0 : length});
+    if (buffer == nullptr) return std::nullopt;
+    if (rdma.writes) std::memcpy(buffer->data, rdma.local.iov_base, length);
+    part = part_at(buffer->data, length, buffer->key);
+  }
+  ibv_send_wr request;
+  // Some devices take a part of no bytes to mean 2 GiB, and irdma looks at the first even if there is none.
+  describe_send(request, &part, length != 0 ? 1 : 0, is_inline ? IBV_SEND_INLINE : 0, {});
+  request.opcode = rdma.writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+  request.wr.rdma = {rdma.address, rdma.remote_key};
+  ring_.push(request, cookie, buffer, options.signalled || !is_inline);
+  post(request);
+  return length;
+}
 
 }  // namespace forkverbs::transport

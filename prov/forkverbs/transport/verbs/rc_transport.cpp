@@ -167,13 +167,14 @@ void RcTransport::do_chores(int handled) noexcept {
   // Under sustained traffic, the clock is read once in so many polls.
   constexpr unsigned polls_per_clock_read = 32;
   until_chores_ = polls_per_clock_read;
-  if (!closing_.empty()) {
+  if (!closing_.empty()) [[unlikely]] {
     until_chores_ = 1;
     if (handled < batch_size) advance_closing();
   }
   // At most once for each step of the coarse clock.
   const Milliseconds now = coarse_now();
-  if (std::exchange(last_check_, now) != now || now < eager_until_) check_events();
+  if (std::exchange(last_check_, now) != now || now < eager_until_) [[unlikely]]
+    check_events();
 }
 
 void RcTransport::check_events() noexcept {

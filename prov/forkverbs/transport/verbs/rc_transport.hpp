@@ -165,13 +165,13 @@ class RcTransport {
   Result<ReceivePool*> pool_with_room() noexcept;
   void watch(RcChannel& channel) noexcept;
   void begin_closing(RcChannel& channel) noexcept;
-  bool advance_closing() noexcept;
+  [[gnu::noinline]] bool advance_closing() noexcept;
   void finish_closing(RcChannel& channel) noexcept;
 
   void do_chores(int handled) noexcept;
   // Connection events are due, so look for them at every idle poll for a while.
   void expect_events() noexcept { eager_until_ = coarse_now() + 10; }
-  void check_events() noexcept;
+  [[gnu::noinline]] void check_events() noexcept;
   void check_faults() noexcept;
   void tick() noexcept;
   [[gnu::cold]] void break_down(int error) noexcept;
