@@ -73,6 +73,9 @@ PKG_CHECK_MODULES([MPI], [ompi-c], [have_mpi=yes],
   [have_mpi=no; AC_MSG_WARN([Open MPI (libopenmpi-dev) is missing: its tests will not be built])])
 AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
 
+AC_ARG_ENABLE([debug], [AS_HELP_STRING([--enable-debug], [assert protocol states and the order of locks])])
+AS_IF([test "$enable_debug" = yes], [CPPFLAGS="$CPPFLAGS -DFORKVERBS_DEBUG"])
+
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 WARNINGS="-Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers"
 AS_IF([test "$enable_werror" = yes], [WARNINGS="$WARNINGS -Werror"])

@@ -4,17 +4,21 @@
 # The provider's folders depend one way, and only process/ asks which process it is in.
 . "$(dirname "$0")/lib/case.sh"
 
-# Folders of equal rank may not include each other.
-readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 protocol=7 msg=8 dgram=8 rdm=8 provider=9'
+# Folders of equal rank may not include each other. A sub-folder has a rank of its own.
+readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 transport/verbs=7 protocol=8
+  protocol/native=9 msg=10 dgram=10 rdm=10 provider=11 provider/plugin=12'
 
-# Prints each include under the current folder that goes against the order.
+# Prints each include under the current folder that goes against the order. One file alone tells the
+# protocols which transport they run over.
 wrong_includes() {
-  grep -rnE --include='*.[ch]pp' --include='*.[ch]' '^#\s*include\s*"[^"]*/' . | awk -v ranks="$ranks" '
-    BEGIN { n = split(ranks, word, /[ =]/); for (i = 1; i < n; i += 2) rank[word[i]] = word[i + 1] }
+  grep -rnE --include='*.[ch]pp' --include='*.[ch]' '^#\s*include\s*"[^"]*/' . | awk -v ranks="${ranks//$'\n' /}" '
+    function folder(path) { sub(/\/[^\/]*$/, "", path); return path }
+    BEGIN { n = split(ranks, word, /[ =]/); for (i = 1; i < n; i += 2) rank[word[i]] = word[i + 1] + 0 }
     {
-      split($0, path, "/"); from = path[2]
-      split($0, quoted, "\""); split(quoted[2], path, "/"); to = path[1]
+      split($0, place, ":"); file = substr(place[1], 3); from = folder(file)
+      split($0, quoted, "\""); to = folder(quoted[2])
       if (!(from in rank) || to ~ /^\./ || (to in rank && to != from && rank[to] >= rank[from])) print
+      else if (file ~ /^(protocol|match)\// && to ~ /verbs$/ && file != "protocol/selected_transport.hpp") print
     }'
 }
 
@@ -27,10 +31,21 @@ includes_are_in_order() {
 
 wrong_includes_are_seen() {
   cd "$(mktemp -d)"
-  mkdir core msg
+  mkdir -p core msg protocol/native transport/unranked
   printf '#include "%s"\n' base/a.hpp core/a.hpp transport/a.hpp ../rdm/a.hpp >core/a.cpp
   printf '#include "%s"\n' transport/a.hpp rdm/a.hpp >msg/a.cpp
-  diff <(wrong_includes | cut -d : -f 1,2 | sort) <(printf '%s\n' ./core/a.cpp:{3,4} ./msg/a.cpp:2)
+  printf '#include "%s"\n' transport/a.hpp protocol/native/a.hpp >protocol/a.cpp
+  printf '#include "%s"\n' protocol/a.hpp transport/verbs/a.hpp verbs/a.hpp >protocol/native/a.cpp
+  printf '#include "%s"\n' base/a.hpp >transport/unranked/a.cpp
+  diff <(wrong_includes | cut -d : -f 1,2 | sort) <(printf '%s\n' ./core/a.cpp:{3,4} ./msg/a.cpp:2 \
+    ./protocol/a.cpp:2 ./protocol/native/a.cpp:{2,3} ./transport/unranked/a.cpp:1 | sort)
+}
+
+protocols_know_no_verbs() {
+  cd "$FORKVERBS_SOURCE/prov/forkverbs"
+  if grep -rniE '\b(ibv|rdma_cm)_' protocol match transport/transport.hpp; then
+    fail "a protocol may use only what transport/transport.hpp describes"
+  fi
 }
 
 only_process_knows_the_process() {
@@ -42,5 +57,6 @@ only_process_knows_the_process() {
 
 step "includes follow the folder order" includes_are_in_order
 step "a wrong include would be seen" wrong_includes_are_seen
+step "no verbs type appears in the protocols" protocols_know_no_verbs
 step "only process/ calls getpid, pthread_atfork or getaddrinfo" only_process_knows_the_process
 finish

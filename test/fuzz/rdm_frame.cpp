@@ -1,61 +1,105 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// Whatever the frame decoder lets through must be as the engine, which does not check again, assumes.
-#include <algorithm>
-#include <array>
+// Hands frames to a live endpoint, over the simulated transport. Whatever they hold, it touches no memory but
+// its own buffers, ends each operation exactly once, and leaks nothing.
+#include <cstdio>
 
-#include "protocol/native/wire.hpp"
+#include "base/settings.hpp"
 #include "test/fuzz/support.hpp"
+#include "test/sim/node.hpp"
 
+void sim::report_broken(const char* rule) {
+  std::fprintf(stderr, "this input breaks the rule that %s\n", rule);
+  std::abort();
+}
+
+namespace sim {
 namespace {
 
-using fuzz::insist;
-using namespace forkverbs::protocol::native::wire;
-
-void try_message(uint8_t flags, Bytes bytes) {
-  const auto message = decode_message(flags, bytes);
-  if (!message) return insist(bytes.size() < max_message_prefix);
-  std::array<std::byte, max_message_prefix> prefix{};
-  const size_t length = encode_message_prefix(prefix.data(), flags, message->tag, message->data);
-  insist(fuzz::lies_within(message->payload, bytes) && length + message->payload.size() == bytes.size());
-  insist(std::equal(prefix.begin(), prefix.begin() + static_cast<ptrdiff_t>(length), bytes.begin()));
-}
-
-void check_ranges(Type type, const Body& body) {
-  insist(body.ranges.size() <= max_ranges);
-  if (body.ranges.empty()) return insist(type != Type::atomic);
-  uint64_t total = 0;
-  for (const Range& range : body.ranges)
-    insist(!__builtin_add_overflow(total, uint64_t{range.length}, &total));
-  insist(total == body.details.length && (type == Type::announce || type == Type::atomic));
-}
-
-void try_body(Type type, Bytes bytes) {
-  const auto body = decode_body(type, bytes);
-  if (!body) return;
-  insist(fuzz::lies_within(body->payload, bytes) && fuzz::lies_within(std::as_bytes(body->ranges), bytes));
-  check_ranges(type, *body);
-  const Details& details = body->details;
-  switch (type) {
-    case Type::start:
-      return insist(details.length <= max_eager_message && body->payload.size() <= details.length);
-    case Type::announce: return insist(details.id != no_id && details.length <= max_message);
-    case Type::atomic: return insist(details.id != no_id && details.length <= max_atomic);
-    case Type::more:
-    case Type::data: return insist(!body->payload.empty());
-    case Type::done: return insist(details.verdict <= Verdict::invalid);
-    case Type::clear: return insist(details.length != 0 && details.data < no_id);
-    case Type::credit: return insist(bytes.empty());
-    default: return insist(type == Type::written || type == Type::was_read || type == Type::key_query);
+class Victim {
+ public:
+  // Connects, and starts one operation of each kind. The peer never polls again, so all of them stay open.
+  Victim() {
+    settings.unexpected_limit = 1024;
+    settings.close_timeout = 1;
+    network_.meanwhile = [this] {
+      if (!network_.step()) network_.now += 1000 / ticks_per_second;
+    };
+    const fi_addr_t to = node_.insert(peer_.address());
+    while (fi_inject(node_.ep(), nullptr, 0, to) == -FI_EAGAIN) {
+      peer_.poll();
+      network_.step();
+    }
+    fid_ep* ep = node_.ep();
+    const uint64_t inherited_key = core::LastingKey::make(1, 0, 1);
+    for (const size_t length : {8, 300, 4000}) {
+      post(length, [&](void* at) { return fi_trecv(ep, at, length, nullptr, FI_ADDR_UNSPEC, length, 0, at); });
+      post(length, [&](void* at) { return fi_recv(ep, at, length, nullptr, FI_ADDR_UNSPEC, at); });
+      post(length, [&](void* at) { return fi_send(ep, at, length, nullptr, to, at); });
+    }
+    post(8, [&](void* at) {
+      return fi_fetch_atomic(ep, at, 1, nullptr, at, nullptr, to, 0, 0, FI_UINT64, FI_SUM, at);
+    });
+    post(8, [&](void* at) { return fi_read(ep, at, 8, nullptr, to, 0, inherited_key, at); });
   }
-}
+
+  // A frame of one byte stands for a receive that takes any unexpected message.
+  void take(Bytes frame) {
+    if (frame.size() == 1) {
+      const size_t length = 8 * std::to_integer<size_t>(frame[0]) + 1;
+      post(length, [&](void* at) { return fi_trecv(node_.ep(), at, length, nullptr, FI_ADDR_UNSPEC, 0, ~0UL, at); });
+    } else {
+      network_.forge_frame(node_.address(), frame);
+    }
+    settle();
+  }
+
+  void finish() {
+    peer_.close();
+    for (int i = 0; i < 3; ++i) settle();
+    for (const auto& [context, buffer] : open_) fi_cancel(&node_.ep()->fid, context);
+    settle();
+    insist(open_.empty(), "every operation ends");
+  }
+
+ private:
+  template <class Call>
+  void post(size_t length, Call call) {
+    std::vector<std::byte> buffer(length);
+    if (call(buffer.data()) == 0) open_.emplace(buffer.data(), std::move(buffer));
+  }
+
+  // A buffer is freed with its completion, so that ASan sees any later use.
+  void settle() {
+    for (bool moved = true; std::exchange(moved, false);) {
+      while (network_.step()) moved = true;
+      while (const auto entry = node_.poll()) {
+        insist(entry->op_context == nullptr || open_.erase(entry->op_context) == 1, "an operation ends once");
+        moved = true;
+      }
+    }
+  }
+
+  Network network_{0};
+  std::map<void*, std::vector<std::byte>> open_;
+  Node peer_{64, 0};
+  Node node_{64, FI_RMA_EVENT};
+};
 
 }  // namespace
+}  // namespace sim
 
+// The input is a series of frames, each after a byte with its length.
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  if (size < sizeof(Header)) return 0;
-  const Bytes frame = std::as_bytes(std::span{data, size});
-  const auto header = load<Header>(frame.data());
-  const Bytes body = frame.subspan(sizeof header);
-  header.type == Type::message ? try_message(header.flags, body) : try_body(header.type, body);
+  const size_t blocks = sim::allocations::live;
+  {
+    sim::Victim victim;
+    for (fuzz::Bytes rest = std::as_bytes(std::span{data, size}); !rest.empty();) {
+      const size_t length = std::min(std::to_integer<size_t>(rest[0]), rest.size() - 1);
+      victim.take(rest.subspan(1, length));
+      rest = rest.subspan(1 + length);
+    }
+    victim.finish();
+  }
+  sim::insist(sim::allocations::live == blocks, "nothing leaks");
   return 0;
 }

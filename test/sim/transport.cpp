@@ -135,7 +135,7 @@ void Network::execute(End& end) {
     const void* written = request.frame.empty() ? rdma->local.iov_base : request.frame.data();
     rdma->writes ? std::memcpy(remote, written, length) : std::memcpy(rdma->local.iov_base, remote, length);
   } else if (!request.frame.empty()) {
-    insist(++other->buffered <= other->reserved, "a frame has a receive buffer");
+    insist(++other->buffered <= other->reserved || has_forgery_, "a frame has a receive buffer");
     const auto* tail = static_cast<const std::byte*>(request.tail.iov_base);
     request.frame.insert(request.frame.end(), tail, tail + request.tail.iov_len);
     if (request.options.invalidate) other->exposed.erase(*request.options.invalidate);
@@ -154,6 +154,7 @@ void Network::forge_frame(const SocketAddress& address, Bytes frame) {
   Transport& transport = *listeners_.at(address.port());
   if (transport.channels_.empty()) return;
   const auto& end = transport.channels_.front()->end_;
+  has_forgery_ = true;
   ++end->buffered;
   Event event{Kind::frame, end};
   // The fast path may read a header whatever the length.

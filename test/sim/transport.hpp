@@ -82,6 +82,8 @@ class Network {
   std::mt19937_64 random_;
   std::vector<std::shared_ptr<End>> ends_;
   std::map<uint16_t, Transport*> listeners_;
+  // A forged frame may grant credits that no buffer stands for.
+  bool has_forgery_ = false;
   uint16_t last_port_ = 0;
   uint32_t last_key_ = 1000;
 };

@@ -42,6 +42,14 @@ class AnyFork : public testing::TestWithParam<pid_t (*)()> {};
 INSTANTIATE_TEST_SUITE_P(Process, AnyFork,
                          testing::Values(fork, fork_without_handlers, fork_in_signal_handler), fork_name);
 
+TEST(Locks, ALockOfAnEarlierRankIsOutOfOrder) {
+  ObjectLock domain{Rank::domain};
+  const std::lock_guard held{domain};
+  EXPECT_FALSE(is_in_rank_order(global_lock(Rank::control)));
+  EXPECT_TRUE(is_in_rank_order(domain));
+  EXPECT_TRUE(is_in_rank_order(global_lock(Rank::cache)));
+}
+
 TEST_P(AnyFork, EachGenerationHasANewEpoch) {
   const Identity parent = current_identity();
   const Origin origin;

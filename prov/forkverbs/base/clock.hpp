@@ -10,9 +10,14 @@ namespace forkverbs {
 using Milliseconds = int64_t;
 
 // Moves once per kernel tick. It is never a system call, whatever the clock source.
-inline Milliseconds coarse_now() noexcept {
+inline timespec coarse_time() noexcept {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now;
+}
+
+inline Milliseconds coarse_now() noexcept {
+  const timespec now = coarse_time();
   return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
 }
 

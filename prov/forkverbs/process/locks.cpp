@@ -73,14 +73,17 @@ ObjectLock::~ObjectLock() {
 }
 
 template <class Visit>
-void ObjectLock::for_each(Visit visit) noexcept {
-  for (size_t rank = 0; rank < rank_count; ++rank) {
-    visit(global_locks[rank]);
-    if (rank == static_cast<size_t>(Rank::pinning)) {
-      for (Mutex& lock : pinning_locks) visit(lock);
-    }
-    for (ObjectLock* lock = object_locks[rank]; lock != nullptr; lock = lock->next_) visit(*lock);
+void ObjectLock::for_each_of(size_t rank, Visit visit) noexcept {
+  visit(global_locks[rank]);
+  if (rank == static_cast<size_t>(Rank::pinning)) {
+    for (Mutex& lock : pinning_locks) visit(lock);
   }
+  for (ObjectLock* lock = object_locks[rank]; lock != nullptr; lock = lock->next_) visit(*lock);
+}
+
+template <class Visit>
+void ObjectLock::for_each(Visit visit) noexcept {
+  for (size_t rank = 0; rank < rank_count; ++rank) for_each_of(rank, visit);
 }
 
 template <class Visit>
@@ -97,6 +100,24 @@ void ObjectLock::enter_after_fork() noexcept {
   std::unique_lock fork_is_over{global_lock(Rank::control), std::defer_lock};
   if (!held_by_this_thread()) fork_is_over.lock();
   caller_.store(this_thread(), std::memory_order_relaxed);
+}
+
+bool is_in_rank_order(const Mutex& lock) noexcept {
+  if (&lock == &list_lock() || lock.held_by_this_thread()) return true;
+  if (list_lock().held_by_this_thread()) return false;
+  const std::lock_guard list{list_lock()};
+  bool holds_later = false;
+  for (size_t rank = rank_count - 1; rank-- != 0;) {
+    bool is_its_rank = false;
+    bool holds = false;
+    ObjectLock::for_each_of(rank, [&](const Mutex& each) {
+      is_its_rank |= &each == &lock;
+      holds |= each.held_by_this_thread();
+    });
+    if (is_its_rank) return !holds_later;
+    holds_later |= holds;
+  }
+  return true;
 }
 
 bool holds_any_lock() noexcept {

@@ -102,12 +102,15 @@ class ObjectLock : public Mutex {
   }
 
  private:
+  friend bool is_in_rank_order(const Mutex& lock) noexcept;
   friend bool holds_any_lock() noexcept;
   friend void acquire_all_locks() noexcept;
   friend void release_all_locks() noexcept;
   friend void reset_all_locks(bool taken_for_fork) noexcept;
 
-  // Visits all locks, global ones too, in the order of taking.
+  // Visits the locks of a rank, or all of them, global ones too, in the order of taking.
+  template <class Visit>
+  static void for_each_of(size_t rank, Visit visit) noexcept;
   template <class Visit>
   static void for_each(Visit visit) noexcept;
   template <class Visit>

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/assert.hpp"
+
 namespace forkverbs::process {
 
 // The same for the forking thread in the parent and in the child, which a kernel thread id is not.
@@ -13,6 +15,10 @@ using ThreadId = uintptr_t;
 inline ThreadId this_thread() noexcept {
   return reinterpret_cast<ThreadId>(__builtin_thread_pointer());
 }
+
+class Mutex;
+// Whether this thread may wait for `lock`: it holds no lock of a later rank. locks.hpp has the ranks.
+bool is_in_rank_order(const Mutex& lock) noexcept;
 
 // A recursive lock whose one word names its owner. A fork handler needs two things that a pthread mutex
 // does not give: to know at any instant whether its own thread is the owner, and to reset it in a child.
@@ -23,6 +29,7 @@ class Mutex {
   Mutex& operator=(const Mutex&) = delete;
 
   void lock() noexcept {
+    FV_ASSERT(is_in_rank_order(*this));
     if (!try_lock()) [[unlikely]]
       lock_slowly();
   }

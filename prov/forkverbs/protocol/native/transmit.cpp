@@ -4,19 +4,6 @@
 #include "protocol/native/worker.hpp"
 
 namespace forkverbs::protocol::native {
-namespace {
-
-[[gnu::always_inline]] inline Result<size_t> checked_length(const core::Message& message) noexcept {
-  if (message.iov.size() > max_parts || has_null_part(message.iov)) return fail(FI_EINVAL);
-  const size_t length = total_length(message.iov);
-  if (length > ((message.flags & FI_INJECT) != 0 ? max_inject : max_message)) return fail(FI_EMSGSIZE);
-  for (size_t i = 0; i < message.iov.size() && message.descriptors != nullptr; ++i) {
-    if (!Memory::is_usable(message.descriptors[i])) return fail(FI_EFAULT);
-  }
-  return length;
-}
-
-}  // namespace
 
 // Nobody polls for a transmit that has no completion, so one left in a queue might never leave it.
 // The caller tries again instead, and each try makes progress.
@@ -93,19 +80,13 @@ ssize_t Worker::send(const core::Message& message) noexcept {
   return send != nullptr ? launch(send) : -FI_ENOMEM;
 }
 
-ssize_t Worker::transfer(const core::Rma& request) noexcept {
+ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
   const core::Message& local = request.local;
   const auto length = checked_length(local);
   if (!length) return length.error();
   size_t remote_length = 0;
   for (const fi_rma_iov& range : request.remote) remote_length += std::min(range.len, max_message);
   if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length) return -FI_EINVAL;
-  if (Connection* direct = peers_.direct(local.peer);
-      direct != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
-      (local.flags & unsupported_flags) == 0 && reporter_.accept_transmit(local.flags)) {
-    if (Rma::post_whole(*direct, local, request.remote[0], reporter_.is_awaited(local.flags))) return 0;
-    reporter_.withdraw_transmit(local.flags);
-  }
   const auto peer = admit(local.peer, local.flags);
   return peer ? launch(protocols_.rma.create(**peer, request, *length)) : peer.error();
 }

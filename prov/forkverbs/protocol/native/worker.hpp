@@ -34,7 +34,7 @@ class Worker final : private transport::Events<Channel> {
   // usual case, and for any other changes nothing and returns false.
   [[gnu::always_inline]] bool send_fast(const core::Message& message) noexcept;
   ssize_t send(const core::Message& message) noexcept;
-  ssize_t transfer(const core::Rma& request) noexcept;
+  [[gnu::always_inline]] ssize_t transfer(const core::Rma& request) noexcept;
   ssize_t apply(const core::Atomic& request) noexcept;
   [[gnu::always_inline]] bool receive_fast(const core::Message& request, fi_addr_t source) noexcept;
   ssize_t receive(const core::Message& request, fi_addr_t source) noexcept;
@@ -60,6 +60,8 @@ class Worker final : private transport::Events<Channel> {
   static constexpr uint64_t unsupported_flags = FI_FENCE | FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
   static constexpr uint64_t special_receive_flags = FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV;
 
+  [[gnu::always_inline]] static Result<size_t> checked_length(const core::Message& message) noexcept;
+  ssize_t queue_transfer(const core::Rma& request) noexcept;
   Result<Peer*> admit(fi_addr_t index, uint64_t flags) noexcept;
   Status admit_unawaited(Peer& peer) noexcept;
   ssize_t launch(const Result<Transmit*>& created) noexcept;
@@ -97,6 +99,16 @@ class Worker final : private transport::Events<Channel> {
   Connector connector_{lists_, peers_, dispatcher_, credits_, unexpected_};
 };
 
+inline Result<size_t> Worker::checked_length(const core::Message& message) noexcept {
+  if (message.iov.size() > max_parts || has_null_part(message.iov)) return fail(FI_EINVAL);
+  const size_t length = total_length(message.iov);
+  if (length > ((message.flags & FI_INJECT) != 0 ? max_inject : max_message)) return fail(FI_EMSGSIZE);
+  for (size_t i = 0; i < message.iov.size() && message.descriptors != nullptr; ++i) {
+    if (!Memory::is_usable(message.descriptors[i])) return fail(FI_EFAULT);
+  }
+  return length;
+}
+
 inline bool Worker::send_fast(const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
   if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
@@ -108,6 +120,18 @@ inline bool Worker::send_fast(const core::Message& message) noexcept {
     return false;
   Eager::send_inline(*connection, message, {.signalled = reporter_.is_awaited(message.flags)});
   return true;
+}
+
+inline ssize_t Worker::transfer(const core::Rma& request) noexcept {
+  const core::Message& local = request.local;
+  if (Connection* direct = peers_.direct(local.peer);
+      direct != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
+      local.iov[0].iov_len <= request.remote[0].len && checked_length(local) &&
+      (local.flags & unsupported_flags) == 0 && reporter_.accept_transmit(local.flags)) {
+    if (Rma::post_whole(*direct, local, request.remote[0], reporter_.is_awaited(local.flags))) return 0;
+    reporter_.withdraw_transmit(local.flags);
+  }
+  return queue_transfer(request);
 }
 
 inline bool Worker::receive_fast(const core::Message& request, fi_addr_t source) noexcept {

@@ -172,12 +172,12 @@ void RcTransport::do_chores(int handled) noexcept {
     if (handled < batch_size) advance_closing();
   }
   // At most once for each step of the coarse clock.
-  const Milliseconds now = coarse_now();
-  if (std::exchange(last_check_, now) != now || now < eager_until_) [[unlikely]]
+  if (coarse_time().tv_nsec != checked_at_ns_) [[unlikely]]
     check_events();
 }
 
 void RcTransport::check_events() noexcept {
+  checked_at_ns_ = coarse_now() < eager_until_ ? -1 : coarse_time().tv_nsec;
   const uint32_t ready = descriptors_.ready();
   if ((ready & device_event) != 0) domain_.device().read_events();
   if (domain_.device().fault_count() != faults_seen_) check_faults();

@@ -170,7 +170,10 @@ class RcTransport {
 
   void do_chores(int handled) noexcept;
   // Connection events are due, so look for them at every idle poll for a while.
-  void expect_events() noexcept { eager_until_ = coarse_now() + 10; }
+  void expect_events() noexcept {
+    eager_until_ = coarse_now() + 10;
+    checked_at_ns_ = -1;
+  }
   [[gnu::noinline]] void check_events() noexcept;
   void check_faults() noexcept;
   void tick() noexcept;
@@ -199,7 +202,8 @@ class RcTransport {
   List<RcChannel, Starved> starved_;
   List<RcChannel, Closing> closing_;
 
-  Milliseconds last_check_ = 0;
+  // The fraction of a second at the last look for events, or -1 if the next is due at once.
+  long checked_at_ns_ = -1;
   Milliseconds eager_until_ = 0;
   bool tick_is_scheduled_ = false;
   bool has_failed_ = false;

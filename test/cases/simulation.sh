@@ -1,0 +1,10 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: host
+# time-limit: 120
+# full-time-limit: 1800
+# The RDM protocol over the simulated transport, against a model of libfabric's rules.
+. "$(dirname "$0")/lib/case.sh"
+
+step "no seed breaks a rule" "$FORKVERBS_BUILD/test/sim/simulate" 0 "$(sized 5000 100000)"
+finish
