@@ -20,7 +20,7 @@ constexpr const char* usage =
     "  -i                 count instructions by single-stepping\n"
     "  -y                 count system calls\n\n"
     "Scenarios: posted-matches unexpected-matches peers=COUNT scale=COUNT fork-check first-message\n"
-    "fork=RIVAL cache-off=PATTERN time msg-time";
+    "crowds fork=RIVAL cache-off=PATTERN time msg-time";
 
 void print_usage(FILE* to, const char* program) {
   std::fprintf(to, usage, program);
@@ -36,6 +36,7 @@ void run_scenario(Session& session, const std::string& scenario) {
 
   if (name == "posted-matches") return measure_posted_matches(session);
   if (name == "unexpected-matches") return measure_unexpected_matches(session);
+  if (name == "crowds") return measure_crowds(session);
   if (name == "peers") return measure_idle_peers(session, peers());
   if (name == "scale") return measure_scale(session, peers());
   if (name == "fork-check") return measure_fork_check(session);

@@ -47,6 +47,9 @@ class Session {
 void measure_posted_matches(Session& session);
 void measure_unexpected_matches(Session& session);
 
+// cancel, av-change, claim and revival among 2,000 entries, each with a .base among 200.
+void measure_crowds(Session& session);
+
 // pinned, idle-peer, empty-poll and empty-poll.base. The process must not have used libfabric yet.
 void measure_idle_peers(Session& session, size_t peers);
 // scale-connect, scale-message and scale-memory, with a .base for a tenth of the peers. Likewise.

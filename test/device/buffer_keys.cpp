@@ -35,7 +35,12 @@ class Reader : faults::RawPeer {
     const Address own = listen();
     sockaddr_in address{};
     std::memcpy(&address, own.bytes, sizeof address);
-    const wire::Hello hello{.credits = 16, .incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port), .frame_size = 8320, .eager_limit = 65536};
+    const wire::Hello hello{.credits = 16,
+                            .incarnation = 1,
+                            .attempt = 1,
+                            .listening_port = ntohs(address.sin_port),
+                            .frame_size = 8320,
+                            .eager_limit = 65536};
     const Answer answer = connect(sender.name(), faults::join(hello));
     require(answer.is_accepted, "a proper hello was refused");
     index_ = sender.address_of(own);

@@ -161,6 +161,28 @@ TEST(Discovery, TheLayeringCarriesData) {
   exchange(pair.client(), pair.server(), 200'000, 1);
 }
 
+TEST(Discovery, AnErrorEntryNamesItsSource) {
+  if (FI_VERSION_LT(fi_version(), FI_VERSION(1, 20))) GTEST_SKIP() << "src_addr came with libfabric 1.20";
+  const Info list = ask({.provider = "forkverbs", .caps = FI_MSG | FI_SOURCE});
+  const Domain domain{duplicate(*list)};
+  Pair pair{domain};
+  Operation truncated;
+  pair.server().post_receive(truncated, {});
+  pair.client().set_partner(nullptr);
+  // Our headers may be older than the field.
+  struct : fi_cq_err_entry {
+    fi_addr_t room = FI_ADDR_NOTAVAIL;
+  } entry{};
+  const auto* source = reinterpret_cast<const fi_addr_t*>(&entry.err_data_size + 1);
+  bool is_sent = false;
+  for (Deadline deadline; fi_cq_read(pair.server().cq(), nullptr, 0) != -FI_EAVAIL;
+       deadline.pause("an error"))
+    is_sent = is_sent || fi_inject(pair.client().get(), "x", 1, pair.client().peer()) == 0;
+  ASSERT_EQ(fi_cq_readerr(pair.server().cq(), &entry, 0), 1);
+  EXPECT_EQ(entry.err, FI_ETRUNC);
+  EXPECT_EQ(*source, pair.server().peer());
+}
+
 // All the domains are open at once.
 TEST(Discovery, EveryIpEntryCarriesData) {
   for (const fi_ep_type type : {FI_EP_MSG, FI_EP_RDM}) {

@@ -19,7 +19,8 @@ class Delivery : public RdmTest {
   static size_t mapped_queues() {
     std::ifstream maps{"/proc/self/maps"};
     size_t count = 0;
-    for (std::string line; std::getline(maps, line);) count += line.find("uverbs") != std::string::npos ? 1 : 0;
+    for (std::string line; std::getline(maps, line);)
+      count += line.find("uverbs") != std::string::npos ? 1 : 0;
     return count;
   }
 
@@ -77,7 +78,8 @@ TEST_F(Delivery, ASenderNeedsNothingMoreOnceItsMessageIsReceived) {
   a.paused = false;
   // It stops at the very poll that completes its last receive.
   until("the receives", [&] {
-    return b.paused = std::ranges::none_of(received, [](const Transfer* one) { return one->completions.empty(); });
+    return b.paused =
+               std::ranges::none_of(received, [](const Transfer* one) { return one->completions.empty(); });
   });
   for (size_t i = 0; i < sent.size(); ++i) expect_delivered(*sent[i], *received[i]);
 }
@@ -89,8 +91,10 @@ TEST_F(Delivery, AnEmptyWriteOrReadFindsThatThePeerIsGone) {
     const auto access = [&]() -> Transfer& {
       Transfer& context = a.blank(0);
       a.post([&] {
-        return writes ? fi_write(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key, &context)
-                      : fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key, &context);
+        return writes ? fi_write(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key,
+                                 &context)
+                      : fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(peer), target.address, target.key,
+                                &context);
       });
       return context;
     };
@@ -108,9 +112,12 @@ TEST_F(Delivery, AnEmptyReadCompletesAfterTheWriteBeforeIt) {
   Transfer& read = a.blank(0);
   exchange(a, b);
   a.post([&] {
-    return fi_write(a.ep(), written.data(), size, written.desc(), a.address_of(b), remote.address, remote.key, &written);
+    return fi_write(a.ep(), written.data(), size, written.desc(), a.address_of(b), remote.address, remote.key,
+                    &written);
   });
-  a.post([&] { return fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(b), remote.address, remote.key, &read); });
+  a.post([&] {
+    return fi_read(a.ep(), nullptr, 0, nullptr, a.address_of(b), remote.address, remote.key, &read);
+  });
   succeed(read);
   EXPECT_EQ(written.completions.size(), 1U);
   EXPECT_TRUE(target.holds(written.payload()));

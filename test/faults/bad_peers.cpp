@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// A peer that breaks the protocol loses its connection, and touches and learns nothing that was not offered to it.
+// A peer that breaks the protocol loses its connection, and touches and learns nothing that was not offered
+// to it.
 #include <rdma/fi_atomic.h>
 
 #include <algorithm>
@@ -58,12 +59,15 @@ class Rogue : public RawPeer {
     sockaddr_in address{};
     std::memcpy(&address, own.bytes, sizeof address);
     const Answer answer =
-        connect(target.endpoint().name(),
-                join(Hello{.credits = 64, .incarnation = 1, .attempt = 1, .listening_port = ntohs(address.sin_port), .frame_size = max_frame, .eager_limit = max_eager_message}));
+        connect(target.endpoint().name(), join(Hello{.credits = 64,
+                                                     .incarnation = 1,
+                                                     .attempt = 1,
+                                                     .listening_port = ntohs(address.sin_port),
+                                                     .frame_size = max_frame,
+                                                     .eager_limit = max_eager_message}));
     require(answer.is_accepted, "a proper hello was refused");
     index = target.domain.insert(own);
   }
-
 
   // The next frame that is not a control frame.
   Bytes hear() {
@@ -119,16 +123,28 @@ struct Offence {
 constexpr Offence wrong_lengths[] = {
     {"empty", [](Target&, Rogue& rogue) { rogue.send({}); }},
     {"half-a-header", [](Target&, Rogue& rogue) { rogue.send(filler(sizeof(Header) / 2)); }},
-    {"longer-than-a-frame", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager}, filler(max_frame))); }},
-    {"no-tag", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager, tagged_flag})); }},
+    {"longer-than-a-frame",
+     [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager}, filler(max_frame))); }},
+    {"no-tag",
+     [](Target&, Rogue& rogue) {
+       rogue.send(join(Header{Type::eager, tagged_flag}));
+     }},
     {"no-fields", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::rts})); }},
-    {"huge-eager", [](Target&, Rogue& rogue) { rogue.send(frame_of(First{.length = max_eager_message + 1})); }},
-    {"ranges-too-short", [](Target&, Rogue& rogue) { rogue.send(frame_of(Rts{.length = 100}, Range{0, 99, 0})); }},
-    {"option-too-long", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::options}, Option{7, 2}, filler(1))); }},
+    {"huge-eager",
+     [](Target&, Rogue& rogue) { rogue.send(frame_of(First{.length = max_eager_message + 1})); }},
+    {"ranges-too-short",
+     [](Target&, Rogue& rogue) {
+       rogue.send(frame_of(Rts{.length = 100}, Range{0, 99, 0}));
+     }},
+    {"option-too-long",
+     [](Target&, Rogue& rogue) {
+       rogue.send(join(Header{Type::options}, Option{7, 2}, filler(1)));
+     }},
     {"segment-too-long",
      [](Target& target, Rogue& rogue) {
-       spoil_receive(target, rogue,
-                     {frame_of(First{.length = 10, .id = no_id}, filler(5)), join(Header{Type::next}, filler(6))});
+       spoil_receive(
+           target, rogue,
+           {frame_of(First{.length = 10, .id = no_id}, filler(5)), join(Header{Type::next}, filler(6))});
      }},
     {"cts-for-too-much",
      [](Target& target, Rogue& rogue) {
@@ -142,18 +158,25 @@ constexpr Offence wrong_lengths[] = {
 
 constexpr Offence wrong_numbers[] = {
     {"unknown-type", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type{99}})); }},
-    {"unknown-flag", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::eager, 128})); }},
+    {"unknown-flag",
+     [](Target&, Rogue& rogue) {
+       rogue.send(join(Header{Type::eager, 128}));
+     }},
     {"credits-never-given", [](Target&, Rogue& rogue) { rogue.send(frame_of(Control{100})); }},
     // Wants FI_FORKVERBS_UNEXPECTED_LIMIT at 256 KiB or less.
     {"hold-ignored",
-     [](Target&, Rogue& rogue) { repeat(rogue, join(Header{Type::eager, tagged_flag}, filler(8192)), 256); }},
+     [](Target&, Rogue& rogue) {
+       repeat(rogue, join(Header{Type::eager, tagged_flag}, filler(8192)), 256);
+     }},
     // It returns no credit, so the target can neither reply nor return any.
     {"credits-ignored", [](Target&, Rogue& rogue) { repeat(rogue, frame_of(KeyQuery{}), 512); }},
     {"stray-segment", [](Target&, Rogue& rogue) { rogue.send(join(Header{Type::next}, filler(1))); }},
     {"stray-data", [](Target&, Rogue& rogue) { rogue.send(frame_of(Data{}, filler(1))); }},
     {"stray-fin", [](Target&, Rogue& rogue) { rogue.send(frame_of(Fin{5})); }},
     {"reply-to-an-rts",
-     [](Target& target, Rogue& rogue) { answer_rts(target, rogue, [](uint32_t id) { return frame_of(Reply{id}); }); }},
+     [](Target& target, Rogue& rogue) {
+       answer_rts(target, rogue, [](uint32_t id) { return frame_of(Reply{id}); });
+     }},
     {"key-in-an-rts",
      [](Target& target, Rogue& rogue) {
        spoil_receive(target, rogue, {frame_of(Rts{.length = page}, Range{page, page, 0xbad})});
@@ -181,7 +204,8 @@ void wrong_keys() {
     return load<Reply>(rogue.hear(), sizeof(Header)).verdict;
   };
   const auto add_at = [&](RemoteSlice at, uint64_t operand = 1) {
-    return verdict_on(frame_of(Atomic{.op = FI_SUM, .datatype = FI_UINT64, .range_count = 1}, Range{at.address, 8, at.key}, operand));
+    return verdict_on(frame_of(Atomic{.op = FI_SUM, .datatype = FI_UINT64, .range_count = 1},
+                               Range{at.address, 8, at.key}, operand));
   };
   const RemoteSlice exposed = target.exposed.remote();
   require(add_at(exposed, 0) == Verdict::success, "a proper atomic failed");
@@ -191,8 +215,7 @@ void wrong_keys() {
         RemoteSlice{exposed.address, exposed.key ^ 1}, RemoteSlice{UINT64_MAX - 3, exposed.key}}) {
     require(add_at(wrong) == Verdict::denied, "an atomic with a wrong key or address was not denied");
   }
-  require(verdict_on(frame_of(KeyQuery{target.local.remote().key})) ==
-              Verdict::denied,
+  require(verdict_on(frame_of(KeyQuery{target.local.remote().key})) == Verdict::denied,
           "the key of a region without remote access was given out");
   target.require_unharmed();
 }
@@ -213,9 +236,10 @@ void stale_bytes() {
       const auto payload = std::span(frame).subspan(sizeof(Header) + (is_first ? sizeof(First) : 0));
       require(std::ranges::all_of(payload, [](std::byte each) { return each == std::byte{}; }),
               "stale bytes left");
-      require(!is_first ||
-                  std::ranges::equal(join(load<First>(frame, sizeof(Header))), join(First{.length = static_cast<uint32_t>(size), .id = no_id})),
-              "stale bytes left in unused fields");
+      require(
+          !is_first || std::ranges::equal(join(load<First>(frame, sizeof(Header))),
+                                          join(First{.length = static_cast<uint32_t>(size), .id = no_id})),
+          "stale bytes left in unused fields");
       heard += payload.size();
     } while (heard < size);
     require(heard == size, "more bytes left than the message has");

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include <cstring>
 #include <rdma/rdma_cma.h>
+#include <cstring>
 
 #include <memory>
 #include <optional>

@@ -32,7 +32,8 @@ class Victim {
     fid_ep* ep = node_.ep();
     const uint64_t inherited_key = core::LastingKey::make(1, 0, 1);
     for (const size_t length : {8, 300, 4000}) {
-      post(length, [&](void* at) { return fi_trecv(ep, at, length, nullptr, FI_ADDR_UNSPEC, length, 0, at); });
+      post(length,
+           [&](void* at) { return fi_trecv(ep, at, length, nullptr, FI_ADDR_UNSPEC, length, 0, at); });
       post(length, [&](void* at) { return fi_recv(ep, at, length, nullptr, FI_ADDR_UNSPEC, at); });
       post(length, [&](void* at) { return fi_send(ep, at, length, nullptr, to, at); });
     }
@@ -46,7 +47,8 @@ class Victim {
   void take(Bytes frame) {
     if (frame.size() == 1) {
       const size_t length = 8 * std::to_integer<size_t>(frame[0]) + 1;
-      post(length, [&](void* at) { return fi_trecv(node_.ep(), at, length, nullptr, FI_ADDR_UNSPEC, 0, ~0UL, at); });
+      post(length,
+           [&](void* at) { return fi_trecv(node_.ep(), at, length, nullptr, FI_ADDR_UNSPEC, 0, ~0UL, at); });
     } else {
       network_.forge_frame(node_.address(), frame);
     }

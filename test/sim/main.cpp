@@ -29,7 +29,8 @@ int main(int count, char** arguments) {
     std::fputs("Usage: simulate FIRST_SEED COUNT\n", stderr);
     return 2;
   }
-  for (const int number : {SIGABRT, SIGSEGV}) std::signal(number, [](int) { sim::report_broken("nothing crashes"); });
+  for (const int number : {SIGABRT, SIGSEGV})
+    std::signal(number, [](int) { sim::report_broken("nothing crashes"); });
   for (seed = *first; seed < *first + *seeds; ++seed) {
     const size_t blocks = sim::allocations::live;
     sim::Run{seed}.play();

@@ -10,7 +10,8 @@ std::vector<std::byte> Model::contents(size_t number, size_t length) {
   static constexpr auto noise = [] {
     std::array<std::byte, 200'000> bytes{};
     uint32_t state = 1;
-    for (std::byte& each : bytes) each = static_cast<std::byte>((state = state * 1664525 + 1013904223) >> 24U);
+    for (std::byte& each : bytes)
+      each = static_cast<std::byte>((state = state * 1664525 + 1013904223) >> 24U);
     return bytes;
   }();
   const auto* first = &noise[number * 7 % 4096];
@@ -22,8 +23,9 @@ std::vector<std::byte> Model::contents(size_t number, size_t length) {
 Receive* Model::on_completion(Life life, const fi_cq_err_entry& entry) {
   auto* work = static_cast<Work*>(entry.op_context);
   const bool is_receive = work != nullptr && work->kind == Work::Kind::receive;
-  const bool is_ordinary = entry.err == 0 || entry.err == FI_ECANCELED || entry.err == FI_ETRUNC ||
-                           (entry.err == FI_ENOMSG && is_receive && static_cast<Receive*>(work)->peek_flags != 0);
+  const bool is_ordinary =
+      entry.err == 0 || entry.err == FI_ECANCELED || entry.err == FI_ETRUNC ||
+      (entry.err == FI_ENOMSG && is_receive && static_cast<Receive*>(work)->peek_flags != 0);
   insist(is_ordinary || has_had_fault, "nothing fails without a cause");
   if (work == nullptr) {
     ++(entry.err != 0 ? lives[life].inject_errors : notices_heard);
@@ -53,7 +55,8 @@ Message& Model::identify(const Receive& receive, const fi_cq_err_entry& entry) {
   insist(message.taker == nullptr || message.taker == &receive, "a message is received once");
   insist(lives[message.to].node == receive.node && receive.accepts(message), "a message matches its receive");
   insist(entry.len + entry.olen == message.length && (!message.is_tagged || entry.tag == message.tag) &&
-             ((entry.flags & FI_REMOTE_CQ_DATA) != 0) == message.has_data && (!message.has_data || entry.data == number),
+             ((entry.flags & FI_REMOTE_CQ_DATA) != 0) == message.has_data &&
+             (!message.has_data || entry.data == number),
          "a completion describes its message");
   return message;
 }
@@ -80,8 +83,11 @@ Receive* Model::on_receive(Receive& receive, const fi_cq_err_entry& entry) {
 
 void Model::check_senders_are_done(Life receiver) const {
   for (const Message& message : messages) {
-    if (message.to != receiver || message.from == receiver || !message.is_received || lives[message.from].is_over) continue;
-    insist(message.is_done || !message.is_awaited, "a sender needs nothing more once its message is received");
+    if (message.to != receiver || message.from == receiver || !message.is_received ||
+        lives[message.from].is_over)
+      continue;
+    insist(message.is_done || !message.is_awaited,
+           "a sender needs nothing more once its message is received");
   }
 }
 
@@ -105,7 +111,8 @@ void Model::check_delivery(const std::vector<Life>& drained) const {
     if (message.is_awaited) {
       insist(!message.is_done && !sender.closed_cleanly, "a send arrives, or its sender is told");
     } else if (!sender.has_lost_any) {
-      insist(++lost_injects[message.from] <= sender.inject_errors, "an inject arrives, or its sender is told");
+      insist(++lost_injects[message.from] <= sender.inject_errors,
+             "an inject arrives, or its sender is told");
     }
   }
 }
@@ -123,7 +130,8 @@ void Model::check_order() const {
     auto& before = earlier[{message.from, message.to}];
     // Looking a little way back keeps a flood cheap to check.
     for (const Message* first : std::span{before}.last(std::min<size_t>(before.size(), 64))) {
-      insist(!taker.accepts(*first) || first->taker->number < taker.number, "messages match in the order of sending");
+      insist(!taker.accepts(*first) || first->taker->number < taker.number,
+             "messages match in the order of sending");
     }
     before.push_back(&message);
     for (const Receive* idle : unmatched) {

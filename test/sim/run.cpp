@@ -15,7 +15,9 @@ constexpr size_t most_nodes = 12;
 }  // namespace
 
 Run::Run(uint64_t seed) : network_{seed} {
-  const auto pick = [this](std::initializer_list<size_t> from) { return from.begin()[network_.below(from.size())]; };
+  const auto pick = [this](std::initializer_list<size_t> from) {
+    return from.begin()[network_.below(from.size())];
+  };
   network_.frame_size = pick({256, 256, 256, 400, 1152, 1152, 1152, 8320});
   network_.inline_limit = pick({0, 64, 216});
   network_.ring_size = pick({12, 24, 120});
@@ -25,7 +27,8 @@ Run::Run(uint64_t seed) : network_{seed} {
   has_faults_ = network_.one_in(2);
   slice_size_ = 4 * network_.frame_size;
   for (size_t count = pick({1, 2, 2, 2, 3, 3, 4, most_nodes}); count != 0; --count) {
-    Application& application = applications_.emplace_back(most_nodes * (slice_size_ + 8), pick({0, FI_RMA_EVENT}));
+    Application& application =
+        applications_.emplace_back(most_nodes * (slice_size_ + 8), pick({0, FI_RMA_EVENT}));
     application.number = applications_.size() - 1;
     begin_life(application);
   }
@@ -44,7 +47,8 @@ void Run::begin_life(Application& application) {
 }
 
 Run::Application* Run::any_application() {
-  Application& application = *std::next(applications_.begin(), static_cast<long>(network_.below(applications_.size())));
+  Application& application =
+      *std::next(applications_.begin(), static_cast<long>(network_.below(applications_.size())));
   return application.node.ep() != nullptr ? &application : nullptr;
 }
 
@@ -127,7 +131,12 @@ Message* Run::send(Application& application, Life to, size_t length, bool inject
   const bool is_tagged = !network_.one_in(4);
   const bool has_data = network_.one_in(3) || (!is_tagged && length < sizeof(uint32_t));
   Message& message = model_.messages.emplace_back(Message{{Work::Kind::send, application.number, !injects},
-                                                          number, application.life, to, is_tagged, has_data, length,
+                                                          number,
+                                                          application.life,
+                                                          to,
+                                                          is_tagged,
+                                                          has_data,
+                                                          length,
                                                           number << user_tag_bits | network_.below(3)});
   message.buffer = Model::contents(number, length);
   const std::vector<iovec> parts = split(message.buffer);
@@ -140,10 +149,14 @@ Message* Run::send(Application& application, Life to, size_t length, bool inject
   const void* data = message.buffer.data();
   const bool is_accepted = post(application, [&] {
     if (injects && is_tagged)
-      return has_data ? fi_tinjectdata(ep, data, length, number, peer, message.tag) : fi_tinject(ep, data, length, peer, message.tag);
-    if (injects) return has_data ? fi_injectdata(ep, data, length, number, peer) : fi_inject(ep, data, length, peer);
-    if (flags == 0 && is_tagged) return fi_tsend(ep, data, length, descriptors[0], peer, message.tag, &message);
-    const fi_msg_tagged tagged{parts.data(), descriptors.data(), parts.size(), peer, message.tag, 0, &message, number};
+      return has_data ? fi_tinjectdata(ep, data, length, number, peer, message.tag)
+                      : fi_tinject(ep, data, length, peer, message.tag);
+    if (injects)
+      return has_data ? fi_injectdata(ep, data, length, number, peer) : fi_inject(ep, data, length, peer);
+    if (flags == 0 && is_tagged)
+      return fi_tsend(ep, data, length, descriptors[0], peer, message.tag, &message);
+    const fi_msg_tagged tagged{parts.data(), descriptors.data(), parts.size(), peer, message.tag, 0, &message,
+                               number};
     const fi_msg plain{parts.data(), descriptors.data(), parts.size(), peer, &message, number};
     return is_tagged ? fi_tsendmsg(ep, &tagged, flags) : fi_sendmsg(ep, &plain, flags);
   });
@@ -166,10 +179,12 @@ Receive* Run::receive(Application& application, Receive wanted) {
   const std::vector<iovec> parts = split(receive.buffer);
   fid_ep* ep = application.node.ep();
   const bool is_accepted = post(application, [&] {
-    const fi_msg_tagged request{parts.data(), nullptr, parts.size(), peer, receive.tag, receive.ignore, &receive};
+    const fi_msg_tagged request{parts.data(), nullptr,        parts.size(), peer,
+                                receive.tag,  receive.ignore, &receive};
     if (!receive.is_tagged) return fi_recvv(ep, parts.data(), nullptr, parts.size(), peer, &receive);
     if (parts.size() > 1 || receive.peek_flags != 0) return fi_trecvmsg(ep, &request, receive.peek_flags);
-    return fi_trecv(ep, parts[0].iov_base, parts[0].iov_len, nullptr, peer, receive.tag, receive.ignore, &receive);
+    return fi_trecv(ep, parts[0].iov_base, parts[0].iov_len, nullptr, peer, receive.tag, receive.ignore,
+                    &receive);
   });
   if (is_accepted) return &receive;
   model_.receives.pop_back();
@@ -182,13 +197,15 @@ void Run::receive_anything(Application& application) {
   if (network_.one_in(2)) wanted.from = any_life();
   wanted.tag = network_.below(3);
   wanted.ignore = network_.one_in(3) ? ~uint64_t{0} : ~(user_tag_mask >> network_.below(4));
-  if (wanted.is_tagged && network_.one_in(6)) wanted.peek_flags = FI_PEEK | (network_.one_in(3) ? FI_DISCARD : FI_CLAIM);
+  if (wanted.is_tagged && network_.one_in(6))
+    wanted.peek_flags = FI_PEEK | (network_.one_in(3) ? FI_DISCARD : FI_CLAIM);
   receive(application, wanted);
 }
 
 void Run::access(Application& application) {
   const Life life = any_life();
-  Region& region = std::next(applications_.begin(), static_cast<long>(model_.lives[life].node))->node.region();
+  Region& region =
+      std::next(applications_.begin(), static_cast<long>(model_.lives[life].node))->node.region();
   Contact& contact = application.contacts[life];
   contact.slice.resize(slice_size_);
   const auto slice = reinterpret_cast<uintptr_t>(&region.bytes[application.number * (slice_size_ + 8)]);
@@ -199,12 +216,13 @@ void Run::access(Application& application) {
   access.buffer = Model::contents(model_.accesses.size(), length);
   const std::vector<iovec> parts = split(access.buffer);
   const size_t cut = network_.one_in(4) ? network_.below(length + 1) : 0;
-  const std::array<fi_rma_iov, 2> ranges{
-      {{slice + offset, cut, Region::lasting_key}, {slice + offset + cut, length - cut, Region::lasting_key}}};
+  const std::array<fi_rma_iov, 2> ranges{{{slice + offset, cut, Region::lasting_key},
+                                          {slice + offset + cut, length - cut, Region::lasting_key}}};
   const fi_addr_t peer = index_of(application, life);
-  const fi_msg_rma request{parts.data(), nullptr, parts.size(), peer, &ranges[cut != 0 ? 0 : 1],
+  const fi_msg_rma request{parts.data(),       nullptr, parts.size(), peer, &ranges[cut != 0 ? 0 : 1],
                            cut != 0 ? 2U : 1U, &access};
-  constexpr std::array<uint64_t, 4> variants{0, 0, FI_REMOTE_CQ_DATA, FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE};
+  constexpr std::array<uint64_t, 4> variants{0, 0, FI_REMOTE_CQ_DATA,
+                                             FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE};
   const uint64_t flags = kind == Work::Kind::write ? variants[network_.below(variants.size())] : 0;
   const uint64_t one = 1;
   fid_ep* ep = application.node.ep();
@@ -237,7 +255,8 @@ void Run::cancel(Application& application) {
   const auto cancel_one = [&](auto& all) {
     if (all.empty()) return;
     Work& work = all[all.size() - 1 - network_.below(std::min<size_t>(all.size(), 8))];
-    if (work.node == application.number) call_provider([&] { return fi_cancel(&application.node.ep()->fid, &work); });
+    if (work.node == application.number)
+      call_provider([&] { return fi_cancel(&application.node.ep()->fid, &work); });
   };
   network_.one_in(2) ? cancel_one(model_.messages) : cancel_one(model_.receives);
 }
@@ -315,7 +334,8 @@ void Run::act() {
   if (is(300)) {
     for (size_t steps = network_.below(20); steps != 0 && network_.step();) --steps;
   } else if (is(300)) {
-    for (size_t polls = 1 + network_.below(4); polls != 0 && !application.is_stalled; --polls) poll(application);
+    for (size_t polls = 1 + network_.below(4); polls != 0 && !application.is_stalled; --polls)
+      poll(application);
   } else if (is(25)) {
     network_.now += tick;
   } else if (is(15)) {
@@ -382,7 +402,8 @@ void Run::finish() {
   model_.check_all_done();
   if (!model_.has_had_fault && network_.one_in(4)) {
     for (Application& application : applications_) {
-      for (Life life = 0; life < model_.lives.size(); ++life) application.node.remove(index_of(application, life));
+      for (Life life = 0; life < model_.lives.size(); ++life)
+        application.node.remove(index_of(application, life));
     }
     settle(24);
     insist(network_.connections() == 0, "a removed peer's connection is freed once it is idle");

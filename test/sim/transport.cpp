@@ -82,7 +82,8 @@ size_t Network::connections() const {
 }
 
 bool Network::step() {
-  std::erase_if(ends_, [](const auto& end) { return end.use_count() == 1 && end->is_dead && end->outbox.empty(); });
+  std::erase_if(ends_,
+                [](const auto& end) { return end.use_count() == 1 && end->is_dead && end->outbox.empty(); });
   const size_t count = ends_.size();
   for (size_t i = 0, first = count != 0 ? below(count) : 0; i < count; ++i) {
     if (step(*ends_[(first + i) % count])) return true;
@@ -175,9 +176,11 @@ void Buffers::conceal(std::optional<uint32_t> /*invalidated*/) {
   for (const uint32_t key : std::exchange(keys_, {})) exposed_at_->exposed.erase(key);
 }
 
-Status Memory::prepare(Buffers& buffers, IovList parts, void* const* /*descriptors*/, Use /*use*/, size_t /*length*/) {
+Status Memory::prepare(Buffers& buffers, IovList parts, void* const* /*descriptors*/, Use /*use*/,
+                       size_t /*length*/) {
   const BySimulation scope;
-  std::ranges::copy_if(parts, std::back_inserter(buffers.parts_), [](const iovec& part) { return part.iov_len != 0; });
+  std::ranges::copy_if(parts, std::back_inserter(buffers.parts_),
+                       [](const iovec& part) { return part.iov_len != 0; });
   buffers.is_pinned_ = !Network::current().one_in(3);
   return {};
 }
@@ -215,7 +218,8 @@ Channel::~Channel() {
 }
 
 bool Channel::reserve(size_t count, size_t left_over) {
-  if (left_over != 0 && transport_.reserved_ + count + left_over > transport_.network_.pinnable_buffers) return false;
+  if (left_over != 0 && transport_.reserved_ + count + left_over > transport_.network_.pinnable_buffers)
+    return false;
   transport_.reserved_ += count;
   end_->reserved += count;
   return true;
@@ -271,7 +275,8 @@ bool Channel::expose(Buffers& buffers) {
   if (!make_room(buffers.parts_.size())) return false;
   const BySimulation scope;
   buffers.exposed_at_ = end_;
-  for (const iovec& part : buffers.parts_) end_->exposed[buffers.keys_.emplace_back(++transport_.network_.last_key_)] = part;
+  for (const iovec& part : buffers.parts_)
+    end_->exposed[buffers.keys_.emplace_back(++transport_.network_.last_key_)] = part;
   return true;
 }
 

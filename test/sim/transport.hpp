@@ -124,7 +124,8 @@ class Memory {
   }
   static bool can_invalidate() { return true; }
   static Status prepare(Buffers& buffers, IovList parts, void* const* descriptors, Use use, size_t length);
-  Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length, void* owner);
+  Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length,
+                             void* owner);
 
   template <class Function>
   bool with_access(std::span<const Range> ranges, uint64_t /*rights*/, Function function) {
@@ -175,7 +176,9 @@ class Channel {
   friend class Network;
   friend class Transport;
 
-  static size_t longest_piece(const Rdma& rdma) { return Network::current().frame_size * (rdma.local_key ? 5 : 1); }
+  static size_t longest_piece(const Rdma& rdma) {
+    return Network::current().frame_size * (rdma.local_key ? 5 : 1);
+  }
   bool make_room(size_t requests = 1);
 
   Transport& transport_;
@@ -219,9 +222,10 @@ class Transport {
 
   template <class Handler>
   void progress(Handler& handler) {
-    const FastPath fast{[&](Channel& channel, Bytes frame) { return handler.has_room() && handler.on_frame(channel, frame); },
-                        [&](Cookie cookie) { return handler.has_room() && handler.on_sent(cookie); },
-                        [&] { handler.after_slow_path(); }};
+    const FastPath fast{
+        [&](Channel& channel, Bytes frame) { return handler.has_room() && handler.on_frame(channel, frame); },
+        [&](Cookie cookie) { return handler.has_room() && handler.on_sent(cookie); },
+        [&] { handler.after_slow_path(); }};
     handle_events(fast, 1 + network_.below(16));
   }
   template <class Handler>

@@ -35,13 +35,14 @@ std::vector<uint64_t> numbers(T... values) {
 }
 
 TEST(Wire, GoldenNumbers) {
-  EXPECT_EQ(numbers(Type::eager, Type::first, Type::next, Type::rts, Type::cts, Type::data, Type::fin, Type::atomic,
-                    Type::notice, Type::key_query, Type::reply, Type::control, Type::options),
+  EXPECT_EQ(numbers(Type::eager, Type::first, Type::next, Type::rts, Type::cts, Type::data, Type::fin,
+                    Type::atomic, Type::notice, Type::key_query, Type::reply, Type::control, Type::options),
             numbers(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13));
   EXPECT_EQ(numbers(tagged_flag, data_flag, invalidate_flag, write_flag), numbers(1, 2, 4, 8));
   EXPECT_EQ(numbers(hold_flag, recall_flag, goodbye_flag, stay_flag), numbers(1, 2, 4, 8));
   EXPECT_EQ(numbers(wants_rma_notices, starts_held), numbers(1, 2));
-  EXPECT_EQ(numbers(Verdict::success, Verdict::denied, Verdict::invalid, Verdict::closing), numbers(0, 1, 2, 3));
+  EXPECT_EQ(numbers(Verdict::success, Verdict::denied, Verdict::invalid, Verdict::closing),
+            numbers(0, 1, 2, 3));
   EXPECT_EQ(
       numbers(Reason::no_common_version, Reason::foreign, Reason::crossed, Reason::duplicate, Reason::busy),
       numbers(1, 2, 3, 4, 5));
@@ -59,7 +60,8 @@ TEST(Wire, GoldenFrames) {
   EXPECT_EQ(header, from_hex("01 03 2001"));
   EXPECT_EQ(header, buffer_of(Header{Type::eager, 3, 0x0120}));
   EXPECT_EQ(buffer_of(First{1, 2, 3, 4}), from_hex("0100000000000000 0200000000000000 03000000 04000000"));
-  EXPECT_EQ(buffer_of(Rts{1, 2, 3, 4}), from_hex("0100000000000000 0200000000000000 0300000000000000 04000000"));
+  EXPECT_EQ(buffer_of(Rts{1, 2, 3, 4}),
+            from_hex("0100000000000000 0200000000000000 0300000000000000 04000000"));
   EXPECT_EQ(buffer_of(Cts{1, 2, 3}), from_hex("0100000000000000 02000000 03000000"));
   EXPECT_EQ(buffer_of(Data{1}), from_hex("01000000"));
   EXPECT_EQ(buffer_of(Fin{1, Verdict::closing}), from_hex("01000000 03"));

@@ -53,7 +53,8 @@ bool Cq::grow() noexcept {
   return true;
 }
 
-void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow, fi_addr_t source) noexcept {
+void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow,
+              fi_addr_t source) noexcept {
   entries_.push() = {entry, source, static_cast<uint64_t>(error), provider_error, overflow};
   wake_sleepers();
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "transport/verbs/queue_endpoint.hpp"
 #include "msg/cm_data.hpp"
 #include "msg/cm_dispatcher.hpp"
+#include "transport/verbs/queue_endpoint.hpp"
 
 namespace forkverbs::msg {
 

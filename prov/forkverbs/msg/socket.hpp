@@ -17,7 +17,8 @@ Result<SharedChannel> open_channel();
 class Socket {
  public:
   Socket() = default;
-  Socket(SharedChannel channel, transport::CmId id) noexcept : channel_{std::move(channel)}, id_{std::move(id)} {}
+  Socket(SharedChannel channel, transport::CmId id) noexcept
+      : channel_{std::move(channel)}, id_{std::move(id)} {}
   Socket(Socket&&) = default;
   Socket& operator=(Socket&& other) noexcept;
   ~Socket() = default;

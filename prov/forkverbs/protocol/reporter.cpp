@@ -45,7 +45,8 @@ bool Reporter::accept_remote_data() noexcept {
   return (mode_ == Mode::closing || rx_cq_->unread() < limit) && accept_receive();
 }
 
-void Reporter::receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source, size_t overflow) noexcept {
+void Reporter::receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source,
+                              size_t overflow) noexcept {
   if (mode_ == Mode::closing) return withdraw_receive();
   rx_cq_->fail(entry, error, 0, overflow, source);
   if (core::Counter* receives = counter(receive)) receives->count(false);

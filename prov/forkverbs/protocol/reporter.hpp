@@ -75,7 +75,8 @@ class Reporter {
     wants_entry ? rx_cq_->complete(entry, source) : withdraw_receive();
     if (core::Counter* receives = counter(receive)) receives->count(true);
   }
-  [[gnu::cold]] void receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source, size_t overflow = 0) noexcept;
+  [[gnu::cold]] void receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source,
+                                    size_t overflow = 0) noexcept;
   [[gnu::cold]] void received_from_stranger(const fi_cq_tagged_entry& entry,
                                             const SocketAddress& sender) noexcept;
 

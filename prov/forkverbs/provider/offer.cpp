@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "provider/abi.hpp"
 #include "protocol/limits.hpp"
+#include "provider/abi.hpp"
 
 namespace forkverbs::provider {
 namespace {

@@ -13,9 +13,9 @@
 #include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
-#include "transport/verbs/cm.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
+#include "transport/verbs/cm.hpp"
 #include "verbs/device.hpp"
 
 namespace forkverbs::provider {

@@ -138,7 +138,8 @@ Status Endpoint::enable() {
 Status Endpoint::start() noexcept {
   const uint64_t caps = info().caps;
   Status status = worker_->start(
-      *av_, {.transmit_limit = std::clamp(info().tx_attr->size, protocol::default_transmits, protocol::max_transmits),
+      *av_, {.transmit_limit =
+                 std::clamp(info().tx_attr->size, protocol::default_transmits, protocol::max_transmits),
              .is_rma_target = caps == 0 || (caps & (FI_RMA | FI_ATOMIC)) != 0,
              .wants_rma_notices = (caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access()});
   for_each_pollable([&](core::Pollable& pollable) {

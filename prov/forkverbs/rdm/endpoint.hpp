@@ -33,7 +33,9 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   ssize_t receive(const core::Message& request) noexcept {
     return worker_->receive(request, request.peer | ignored_source_);
   }
-  [[gnu::always_inline]] ssize_t transfer(const core::Rma& request) noexcept { return worker_->transfer(request); }
+  [[gnu::always_inline]] ssize_t transfer(const core::Rma& request) noexcept {
+    return worker_->transfer(request);
+  }
   ssize_t apply(const core::Atomic& request) noexcept { return worker_->apply(request); }
   static int query_atomic(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,
                           uint64_t flags) noexcept {

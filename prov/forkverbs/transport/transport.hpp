@@ -181,14 +181,17 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   // Whether SendOptions::invalidate may be used.
   { memory.can_invalidate() } -> std::same_as<bool>;
   // Runs the function if the ranges lie in regions that have the rights.
-  { memory.with_access(ranges, key, [] {}) } -> std::same_as<bool>;
+  {
+    memory.with_access(ranges, key, [] {})
+    } -> std::same_as<bool>;
   // The transport's own key for a region that peers may access.
   { memory.remote_key(key) } -> std::same_as<std::optional<uint32_t>>;
 };
 
 // progress() and prepare_to_sleep() take a handler, whose member type Owner is the final class of Events.
 // While its has_room() holds, they first offer it a frame or a finished request, in on_frame(channel, frame)
-// and on_sent(cookie). A header can be read from that frame whatever its length. If that returns false they call the Owner instead, and then its after_slow_path().
+// and on_sent(cookie). A header can be read from that frame whatever its length. If that returns false they
+// call the Owner instead, and then its after_slow_path().
 template <class T>
 concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&

@@ -13,7 +13,8 @@ Status assign(Parts& to, const core::Atomic::Buffers& buffers, size_t element_si
   size_t count = 0;
   for (const fi_ioc& part : buffers.parts) {
     if (part.count > length) return fail(FI_EINVAL);
-    if (buffers.descriptors != nullptr && !Memory::is_usable(buffers.descriptors[count])) return fail(FI_EFAULT);
+    if (buffers.descriptors != nullptr && !Memory::is_usable(buffers.descriptors[count]))
+      return fail(FI_EFAULT);
     parts[count++] = {part.addr, part.count * element_size};
   }
   to.assign({parts.data(), count});
@@ -67,8 +68,12 @@ Result<Transmit*> Atomics::create(Peer& peer, const core::Atomic& request, size_
   if (kind == AtomicKind::compare) gather(BlockPool::payload_of(*atomic) + length, compared.iov(), 0, length);
   atomic->results.assign(results.iov());
   wire::Atomic& fields = atomic->fields;
-  fields = {request.data, 0, static_cast<uint8_t>(kind), static_cast<uint8_t>(request.op),
-            static_cast<uint8_t>(request.datatype), 0};
+  fields = {request.data,
+            0,
+            static_cast<uint8_t>(kind),
+            static_cast<uint8_t>(request.op),
+            static_cast<uint8_t>(request.datatype),
+            0};
   for (const fi_rma_ioc& range : request.remote)
     atomic->ranges[fields.range_count++] = {range.addr, range.count * element_size, range.key};
   return atomic;
@@ -82,7 +87,8 @@ bool Atomics::advance(Connection& connection, AtomicOperation& atomic) noexcept 
   }
   const iovec values{BlockPool::payload_of(atomic), atomic.payload_size};
   if (!connection.ask(atomic, atomic.fields,
-                      {wire::flags_of(atomic.flags), {atomic.ranges.data(), atomic.fields.range_count},
+                      {wire::flags_of(atomic.flags),
+                       {atomic.ranges.data(), atomic.fields.range_count},
                        {{&values, 1}, 0, values.iov_len}}))
     return false;
   atomic.state = AtomicOperation::State::awaiting_reply;

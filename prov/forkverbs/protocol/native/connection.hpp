@@ -115,7 +115,9 @@ class Connection : private Channel,
 
   // Answers.
   Operation* awaiting(uint32_t id) const noexcept { return awaiting_.find(id); }
-  void stop_awaiting(Operation& operation) noexcept { awaiting_.erase(std::exchange(operation.id, wire::no_id)); }
+  void stop_awaiting(Operation& operation) noexcept {
+    awaiting_.erase(std::exchange(operation.id, wire::no_id));
+  }
   void reply_received(Operation& operation) noexcept {
     stop_awaiting(operation);
     --replies_awaited_;

@@ -85,7 +85,8 @@ Result<transport::Greeting> Connector::hello_for(Channel& channel) noexcept {
   return greeting_of(hello);
 }
 
-Channel* Connector::on_request(const SocketAddress& caller, Bytes data, transport::Greeting& refusal) noexcept {
+Channel* Connector::on_request(const SocketAddress& caller, Bytes data,
+                               transport::Greeting& refusal) noexcept {
   const auto refuse = [&](wire::Reason reason) {
     refusal = greeting_of(wire::Refusal{.reason = reason});
     return nullptr;
@@ -140,8 +141,8 @@ void Connector::on_failed(Channel& channel, const transport::Failure& failure) n
   if (connection.is_established()) return fail(connection, failure.error);
   Peer& peer = connection.peer();
   const auto refusal = wire::decode_refusal(failure.refusal);
-  const bool is_mismatch =
-      refusal && (refusal->reason == wire::Reason::no_common_version || refusal->reason == wire::Reason::foreign);
+  const bool is_mismatch = refusal && (refusal->reason == wire::Reason::no_common_version ||
+                                       refusal->reason == wire::Reason::foreign);
   if (is_mismatch) explain_mismatch(peer.address, refusal->reason, failure.refusal);
   const int error = is_mismatch ? EPROTO : failure.error;
   const bool carried_requests = connection.carries_requests();
@@ -164,7 +165,8 @@ void Connector::note_failure(Peer& peer, int error, bool is_final) noexcept {
     FV_WARN(FI_LOG_EP_CTRL, "cannot connect to %s (%s): check that the peer is running and its link is up",
             peer.address.text().data(), error_text(error));
   }
-  peer.connecting = {.error = peer.connecting.has_turned_away ? error : 0, .error_time = lists_.transport.now()};
+  peer.connecting = {.error = peer.connecting.has_turned_away ? error : 0,
+                     .error_time = lists_.transport.now()};
   dispatcher_.fail_waiting(peer, error);
 }
 
@@ -174,7 +176,8 @@ void Connector::fail(Connection& connection, int error) noexcept {
   const bool carried_requests = connection.carries_requests();
   const bool was_expected = error == FI_ECONNRESET && connection.has_said_goodbye();
   if (!was_expected && (!connection.is_unused() || error != FI_ECONNRESET)) {
-    FV_WARN(FI_LOG_EP_CTRL, "lost the connection to %s (%s): its transfers fail, and the next send connects again",
+    FV_WARN(FI_LOG_EP_CTRL,
+            "lost the connection to %s (%s): its transfers fail, and the next send connects again",
             peer.address.text().data(), error_text(error));
   }
   connection.close(error);
@@ -227,7 +230,8 @@ void Connector::tick(Connection& connection) noexcept {
   // It may have stopped for want of memory, which no event will cure.
   connection.wake();
   // A dead host fails to acknowledge a ping.
-  const bool is_due = connection.count_silent_tick(Connection::Timer::keepalive) % two_seconds == two_seconds - 1;
+  const bool is_due =
+      connection.count_silent_tick(Connection::Timer::keepalive) % two_seconds == two_seconds - 1;
   if (is_due && connection.is_established()) connection.channel().ping();
 }
 

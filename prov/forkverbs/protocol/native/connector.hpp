@@ -28,7 +28,8 @@ class Connector final : public transport::Handshake<Channel> {
   void stop(int error) noexcept;
   List<Connection>& connections() noexcept { return connections_; }
 
-  Channel* on_request(const SocketAddress& caller, Bytes data, transport::Greeting& refusal) noexcept override;
+  Channel* on_request(const SocketAddress& caller, Bytes data,
+                      transport::Greeting& refusal) noexcept override;
   Result<transport::Greeting> hello_for(Channel& channel) noexcept override;
   Status on_answer(Channel& channel, Bytes data) noexcept override;
   void on_established(Channel& channel) noexcept override;

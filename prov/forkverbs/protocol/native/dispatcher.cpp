@@ -31,14 +31,16 @@ Overloaded(Cases...) -> Overloaded<Cases...>;
 Outcome skip_options(Bytes body) noexcept {
   while (!body.empty()) {
     const auto* option = wire::take<wire::Option>(body);
-    if (option == nullptr || wire::take<std::byte>(body, option->length) == nullptr) return Outcome::violation;
+    if (option == nullptr || wire::take<std::byte>(body, option->length) == nullptr)
+      return Outcome::violation;
   }
   return Outcome::handled;
 }
 
 }  // namespace
 
-Outcome Dispatcher::on_frame(Connection& connection, Bytes frame, std::optional<uint32_t> invalidated) noexcept {
+Outcome Dispatcher::on_frame(Connection& connection, Bytes frame,
+                             std::optional<uint32_t> invalidated) noexcept {
   Flow& flow = connection.flow();
   if (frame.size() < sizeof(wire::Header) || flow.is_overdrawn()) return Outcome::violation;
   const auto& header = *reinterpret_cast<const wire::Header*>(frame.data());
@@ -77,11 +79,12 @@ Outcome Dispatcher::on_reply(Connection& connection, Bytes body) noexcept {
   Operation* request = reply != nullptr ? connection.awaiting(reply->request_id) : nullptr;
   if (request == nullptr) return Outcome::violation;
   const int error = wire::error_of(reply->verdict);
-  return as_own_type(*request,
-                     Overloaded{[&](EagerSend& send) { return protocols_.eager.on_reply(send, error, body); },
-                                [&](RmaOperation& rma) { return protocols_.rma.on_reply(rma, error, body); },
-                                [&](AtomicOperation& atomic) { return protocols_.atomics.on_reply(atomic, error, body); },
-                                [](Operation& /*other*/) { return Outcome::violation; }});
+  return as_own_type(
+      *request,
+      Overloaded{[&](EagerSend& send) { return protocols_.eager.on_reply(send, error, body); },
+                 [&](RmaOperation& rma) { return protocols_.rma.on_reply(rma, error, body); },
+                 [&](AtomicOperation& atomic) { return protocols_.atomics.on_reply(atomic, error, body); },
+                 [](Operation& /*other*/) { return Outcome::violation; }});
 }
 
 Outcome Dispatcher::on_control(Connection& connection, uint8_t flags, Bytes body) noexcept {
@@ -150,10 +153,11 @@ bool Dispatcher::advance(Connection& connection, Operation& operation) noexcept 
 }
 
 void Dispatcher::fail(Operation& operation, int error) noexcept {
-  as_own_type(operation, Overloaded{[&](EagerReceive& receiver) { protocols_.eager.fail(receiver, error); },
-                                    [&](RendezvousReceive& receiver) { protocols_.rendezvous.fail(receiver, error); },
-                                    [&](Reply& reply) { protocols_.replies.fail(reply, error); },
-                                    [&](auto& transmit) { operations_.end(transmit, error); }});
+  as_own_type(operation,
+              Overloaded{[&](EagerReceive& receiver) { protocols_.eager.fail(receiver, error); },
+                         [&](RendezvousReceive& receiver) { protocols_.rendezvous.fail(receiver, error); },
+                         [&](Reply& reply) { protocols_.replies.fail(reply, error); },
+                         [&](auto& transmit) { operations_.end(transmit, error); }});
 }
 
 void Dispatcher::fail_begun(Connection& connection) noexcept {

@@ -45,7 +45,8 @@ bool Eager::send_first(Connection& connection, EagerSend& send) noexcept {
   } else {
     std::array<std::byte, wire::max_eager_head> head;
     const size_t length = store_head(head.data(), contents.flags, send.tag, send.data);
-    was_sent = connection.send(wire::Type::eager, Bytes{head.data(), length}.subspan(sizeof(wire::Header)), contents);
+    was_sent = connection.send(wire::Type::eager, Bytes{head.data(), length}.subspan(sizeof(wire::Header)),
+                               contents);
   }
   if (!was_sent) return false;
   connection.begin(send);
@@ -92,7 +93,8 @@ Outcome Eager::on_eager(Connection& connection, uint8_t flags, Bytes frame) noex
     inbox_.complete(*receive, envelope, connection.peer());
     return Outcome::handled;
   }
-  auto* message = unexpected_.keep(connection, UnexpectedMessage::State::whole, flags, envelope, envelope.length);
+  auto* message =
+      unexpected_.keep(connection, UnexpectedMessage::State::whole, flags, envelope, envelope.length);
   if (message == nullptr) return Outcome::later;
   copy_short(message->payload(), payload, envelope.length);
   return check_hold(connection, envelope.length);
@@ -135,7 +137,8 @@ Outcome Eager::on_next(Connection& connection, Bytes payload) noexcept {
   FV_ASSERT(receiver->state == EagerReceive::State::assembling);
   if (receiver->receive != nullptr)
     scatter(receiver->receive->iov(), receiver->offset, payload.data(), payload.size());
-  if (receiver->message != nullptr) std::ranges::copy(payload, receiver->message->payload() + receiver->offset);
+  if (receiver->message != nullptr)
+    std::ranges::copy(payload, receiver->message->payload() + receiver->offset);
   receiver->offset += payload.size();
   if (receiver->offset < receiver->envelope.length) return Outcome::handled;
 

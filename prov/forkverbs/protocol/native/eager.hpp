@@ -12,7 +12,8 @@ namespace forkverbs::protocol::native {
 struct Send : Transmit {
   // Null if memory has run out.
   template <class Op>
-  static Op* create(Operations& operations, Peer& peer, const core::Message& message, size_t length) noexcept {
+  static Op* create(Operations& operations, Peer& peer, const core::Message& message,
+                    size_t length) noexcept {
     const size_t copied = size_of_copy(message.flags, length);
     Op* send = operations.create_transmit<Op>(peer, message.context, message.flags, copied);
     if (send == nullptr) return nullptr;

@@ -59,7 +59,8 @@ bool CreditPool::open(Connection& connection) noexcept {
   if (!connection.channel().reserve(wire::min_window, 0)) return false;
   connection.flow().widen(wire::min_window);
   // The first peers can send a burst before we have had a chance to lend. Half the pool is kept for growth.
-  lend(connection, std::min(max_window - wire::min_window, (capacity / 2 - std::min(lent_, capacity / 2)) / 4));
+  lend(connection,
+       std::min(max_window - wire::min_window, (capacity / 2 - std::min(lent_, capacity / 2)) / 4));
   return true;
 }
 

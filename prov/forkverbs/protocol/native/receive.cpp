@@ -32,8 +32,9 @@ ssize_t Worker::describe(const core::Message& request, UnexpectedMessage* messag
     return -FI_ENOMEM;
   }
   if ((request.flags & (FI_DISCARD | FI_CLAIM)) == FI_CLAIM) unexpected_.claim(*message, request.context);
-  reporter_.tell({request.context, entry.flags | envelope.flags, envelope.length, nullptr, envelope.data, envelope.tag},
-                 source);
+  reporter_.tell(
+      {request.context, entry.flags | envelope.flags, envelope.length, nullptr, envelope.data, envelope.tag},
+      source);
   return 0;
 }
 

@@ -51,7 +51,8 @@ Result<Transmit*> Rendezvous::create(Peer& peer, const core::Message& message, s
 }
 
 bool Rendezvous::replace(EagerSend& eager) noexcept {
-  const core::Message message{eager.parts.iov(), nullptr, 0, eager.context, eager.flags, eager.data, eager.tag};
+  const core::Message message{eager.parts.iov(), nullptr,    0,        eager.context,
+                              eager.flags,       eager.data, eager.tag};
   auto* send = Send::create<RendezvousSend>(operations_, *eager.peer, message, eager.length);
   if (send == nullptr) return false;
   send->key = eager.key;
@@ -66,7 +67,8 @@ bool Rendezvous::send_rts(Connection& connection, RendezvousSend& send) noexcept
   if (!connection.channel().expose(send.buffers)) return false;
   std::array<wire::Range, max_parts> ranges;
   const size_t count = send.buffers.describe(ranges);
-  const uint8_t flags = wire::flags_of(send.flags) | (send.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
+  const uint8_t flags =
+      wire::flags_of(send.flags) | (send.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
   if (!connection.ask(send, wire::Rts{send.tag, send.data, send.length}, {flags, {ranges.data(), count}}))
     return false;
   send.state = Sending::awaiting_match;
@@ -155,8 +157,9 @@ bool Rendezvous::deliver(UnexpectedMessage& message, Receive* receive, wire::Ver
   receiver->envelope = message.envelope();
   receiver->rts_id = message.rts_id;
   receiver->verdict = verdict;
-  start(*message.connection, *receiver, message.flags,
-        {reinterpret_cast<const wire::Range*>(message.payload()), message.payload_size / sizeof(wire::Range)});
+  start(
+      *message.connection, *receiver, message.flags,
+      {reinterpret_cast<const wire::Range*>(message.payload()), message.payload_size / sizeof(wire::Range)});
   unexpected_.forget(message);
   return true;
 }
@@ -168,7 +171,8 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   Transfer& transfer = receiver.transfer;
   transfer.length = receive != nullptr ? std::min(receiver.envelope.length, receive->capacity) : 0;
   for (const wire::Range& range : ranges) transfer.ranges[transfer.range_count++] = range;
-  receiver.invalidates = (flags & wire::invalidate_flag) != 0 && ranges.size() == 1 && memory_.can_invalidate();
+  receiver.invalidates =
+      (flags & wire::invalidate_flag) != 0 && ranges.size() == 1 && memory_.can_invalidate();
   if (transfer.length == 0) return respond(receiver, Receiving::sending_fin);
   if (ranges.empty()) return respond(receiver, Receiving::sending_cts);
 
@@ -177,8 +181,9 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   for (size_t i = 0, left = transfer.length; i < receive->part_count; left -= filled[i++].iov_len)
     filled[i] = {receive->parts[i].iov_base, std::min(left, receive->parts[i].iov_len)};
   receiver.state = Receiving::pinning;
-  const Result<bool> is_ready = memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
-                                                      receive->descriptors.data(), transfer.length, &receiver);
+  const Result<bool> is_ready =
+      memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
+                            receive->descriptors.data(), transfer.length, &receiver);
   if (!is_ready || *is_ready) on_prepared(receiver, is_ready.map([](bool) {}));
 }
 
@@ -242,7 +247,9 @@ void Rendezvous::complete(RendezvousReceive& receiver) noexcept {
 // A message that has wholly arrived outlives its connection, except in a child, where it is the parent's.
 void Rendezvous::fail(RendezvousReceive& receiver, int error) noexcept {
   if (receiver.state == Receiving::sending_fin && error != FI_ECANCELED) return complete(receiver);
-  if (receiver.receive != nullptr) inbox_.fail(*receiver.receive, receiver.error != 0 ? receiver.error : error, &receiver.connection->peer());
+  if (receiver.receive != nullptr)
+    inbox_.fail(*receiver.receive, receiver.error != 0 ? receiver.error : error,
+                &receiver.connection->peer());
   operations_.destroy(receiver);
 }
 

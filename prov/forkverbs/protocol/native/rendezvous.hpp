@@ -9,14 +9,27 @@ namespace forkverbs::protocol::native {
 
 struct RendezvousSend : Send {
   static constexpr Kind own_kind = Kind::rendezvous_send;
-  enum class State : uint8_t { queued, awaiting_match, sending_data, awaiting_fin, done } state = State::queued;
+  enum class State : uint8_t {
+    queued,
+    awaiting_match,
+    sending_data,
+    awaiting_fin,
+    done
+  } state = State::queued;
   uint32_t cts_id;
   Buffers buffers;
 };
 
 struct RendezvousReceive : Operation {
   static constexpr Kind own_kind = Kind::rendezvous_receive;
-  enum class State : uint8_t { pinning, reading, awaiting_reads, sending_cts, awaiting_data, sending_fin } state;
+  enum class State : uint8_t {
+    pinning,
+    reading,
+    awaiting_reads,
+    sending_cts,
+    awaiting_data,
+    sending_fin
+  } state;
   // Null if the message is discarded.
   Receive* receive;
   Envelope envelope;

@@ -25,7 +25,8 @@ struct Reply : Operation {
 // calling us.
 class Replies {
  public:
-  Replies(Operations& operations, Reporter& reporter) noexcept : operations_{operations}, reporter_{reporter} {}
+  Replies(Operations& operations, Reporter& reporter) noexcept
+      : operations_{operations}, reporter_{reporter} {}
 
   // Gets all the memory that it needs, and then calls `serve(payload)` for the verdict.
   template <class Serve>

@@ -22,8 +22,9 @@ Result<Transmit*> Rma::create(Peer& peer, const core::Rma& request, size_t lengt
   for (const fi_rma_iov& range : request.remote)
     transfer.ranges[transfer.range_count++] = {range.addr, range.len, range.key};
   const iovec copy = copy_message(*rma, local.iov);
-  const Status status = memory_.prepare(transfer.buffers, copied != 0 ? IovList{&copy, 1} : local.iov,
-                                        copied != 0 ? nullptr : local.descriptors, use_of(local.flags), length);
+  const Status status =
+      memory_.prepare(transfer.buffers, copied != 0 ? IovList{&copy, 1} : local.iov,
+                      copied != 0 ? nullptr : local.descriptors, use_of(local.flags), length);
   if (status) return rma;
   operations_.withdraw(*rma);
   return fail(status.error());

@@ -31,8 +31,8 @@ class Rma {
   void become_target() noexcept { is_target_ = true; }
 
   // One buffer and one range in a single request, with no operation. False if it needs more, or has to wait.
-  [[gnu::always_inline]] static bool post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
-                         bool signalled) noexcept;
+  [[gnu::always_inline]] static bool post_whole(Connection& connection, const core::Message& local,
+                                                const fi_rma_iov& remote, bool signalled) noexcept;
   // Other threads may run meanwhile.
   Result<Transmit*> create(Peer& peer, const core::Rma& rma, size_t length) noexcept;
   bool advance(Connection& connection, RmaOperation& rma) noexcept;
@@ -43,19 +43,19 @@ class Rma {
   Outcome on_key_query(Connection& connection, Bytes body) noexcept;
 
  private:
-// Whether the very process that we talk to made the key, so that the transport's key inside it is good.
-static bool is_fresh(const Connection& connection, uint64_t key) noexcept {
-  const uint16_t generation = connection.peer_hello().key_generation;
-  return core::LastingKey::generation(key) == generation && generation != core::LastingKey::last_generation;
-}
+  // Whether the very process that we talk to made the key, so that the transport's key inside it is good.
+  static bool is_fresh(const Connection& connection, uint64_t key) noexcept {
+    const uint16_t generation = connection.peer_hello().key_generation;
+    return core::LastingKey::generation(key) == generation && generation != core::LastingKey::last_generation;
+  }
 
-static bool owes_notice(const Connection& connection, uint64_t flags) noexcept {
-  return (flags & FI_REMOTE_CQ_DATA) != 0 || (connection.peer_hello().flags & wire::wants_rma_notices) != 0;
-}
+  static bool owes_notice(const Connection& connection, uint64_t flags) noexcept {
+    return (flags & FI_REMOTE_CQ_DATA) != 0 || (connection.peer_hello().flags & wire::wants_rma_notices) != 0;
+  }
 
-static transport::Use use_of(uint64_t flags) noexcept {
-  return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
-}
+  static transport::Use use_of(uint64_t flags) noexcept {
+    return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
+  }
 
   static bool resolve_keys(Connection& connection, RmaOperation& rma) noexcept;
   bool send_notice(Connection& connection, RmaOperation& rma) noexcept;
@@ -67,7 +67,7 @@ static transport::Use use_of(uint64_t flags) noexcept {
 };
 
 inline bool Rma::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
-                     bool signalled) noexcept {
+                            bool signalled) noexcept {
   if (!is_fresh(connection, remote.key) || owes_notice(connection, local.flags)) return false;
   transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
                        core::LastingKey::hardware_key(remote.key)};

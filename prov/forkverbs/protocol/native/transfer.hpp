@@ -40,9 +40,13 @@ struct Transfer {
     const wire::Range* range = ranges.data();
     size_t into_range = offset;
     for (; into_range >= range->length; ++range) into_range -= range->length;
-    const size_t size = std::min({parts[part].iov_len - into_part, size_t{range->length - into_range}, length - offset});
-    return {writes, {static_cast<std::byte*>(parts[part].iov_base) + into_part, size}, buffers.key(part),
-            range->address + into_range, static_cast<uint32_t>(range->key)};
+    const size_t size =
+        std::min({parts[part].iov_len - into_part, size_t{range->length - into_range}, length - offset});
+    return {writes,
+            {static_cast<std::byte*>(parts[part].iov_base) + into_part, size},
+            buffers.key(part),
+            range->address + into_range,
+            static_cast<uint32_t>(range->key)};
   }
 };
 

@@ -86,7 +86,8 @@ ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
   if (!length) return length.error();
   size_t remote_length = 0;
   for (const fi_rma_iov& range : request.remote) remote_length += std::min(range.len, max_message);
-  if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length) return -FI_EINVAL;
+  if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length)
+    return -FI_EINVAL;
   const auto peer = admit(local.peer, local.flags);
   return peer ? launch(protocols_.rma.create(**peer, request, *length)) : peer.error();
 }

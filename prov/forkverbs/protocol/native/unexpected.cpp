@@ -17,7 +17,8 @@ static_assert(sizeof(Claim) <= sizeof(UnexpectedMessage::nodes));
 
 // A hold would not make the others any cheaper.
 size_t counted_size(const UnexpectedMessage& message) noexcept {
-  const bool counts = message.state != UnexpectedMessage::State::at_sender && message.length > wire::max_unheld;
+  const bool counts =
+      message.state != UnexpectedMessage::State::at_sender && message.length > wire::max_unheld;
   return counts ? sizeof message + message.length : 0;
 }
 

@@ -111,12 +111,13 @@ inline Result<size_t> Worker::checked_length(const core::Message& message) noexc
 
 inline bool Worker::send_fast(const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
-  if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE)) != 0 || payload.iov_base == nullptr ||
-      !Memory::is_current(message.descriptor(0))) [[unlikely]]
+  if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE)) != 0 ||
+      payload.iov_base == nullptr || !Memory::is_current(message.descriptor(0))) [[unlikely]]
     return false;
   Connection* connection = peers_.direct(message.peer);
-  if (connection == nullptr || payload.iov_len >= connection->inline_bound() || !connection->flow().can_send() ||
-      !connection->channel().has_room() || !reporter_.accept_transmit_fast(message.flags)) [[unlikely]]
+  if (connection == nullptr || payload.iov_len >= connection->inline_bound() ||
+      !connection->flow().can_send() || !connection->channel().has_room() ||
+      !reporter_.accept_transmit_fast(message.flags)) [[unlikely]]
     return false;
   Eager::send_inline(*connection, message, {.signalled = reporter_.is_awaited(message.flags)});
   return true;

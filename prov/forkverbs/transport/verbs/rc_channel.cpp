@@ -35,7 +35,8 @@ void Doorbell::ring() noexcept {
   if (std::exchange(count_, 0) != 0) channel_->post_now(deferred_[0].request);
 }
 
-RcChannel::RcChannel(RcTransport& transport) noexcept : transport_{transport}, doorbell_{transport.doorbell_} {
+RcChannel::RcChannel(RcTransport& transport) noexcept
+    : transport_{transport}, doorbell_{transport.doorbell_} {
   ++transport.channel_count_;
   transport.watch(*this);
 }
@@ -175,7 +176,8 @@ void RcChannel::release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
 }
 
 void RcChannel::mark_broken(int result) noexcept {
-  FV_WARN(FI_LOG_EP_DATA, "the device refused a send to %s (%s): the connection closes; see dmesg for the cause",
+  FV_WARN(FI_LOG_EP_DATA,
+          "the device refused a send to %s (%s): the connection closes; see dmesg for the cause",
           remote_.text().data(), error_text(post_error(result)));
   // Nothing more may go, or the peer would see a gap, and a later completion would vouch for this request.
   is_broken_ = needs_attention_ = true;

@@ -124,7 +124,8 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   bool takes_whole(const Rdma& rdma) const noexcept {
     return rdma.local.iov_len <= (rdma.local_key ? longest_rdma_ : rc_frame_size);
   }
-  [[gnu::always_inline]] std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept;
+  [[gnu::always_inline]] std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie,
+                                                    const SendOptions& options) noexcept;
   bool expose(RcBuffers& buffers) noexcept;
 
   void ping() noexcept;
@@ -222,7 +223,8 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   SendRing ring_;
 };
 
-inline std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept {
+inline std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie,
+                                             const SendOptions& options) noexcept {
   if (!make_room()) return std::nullopt;
   const size_t length = std::min(rdma.local.iov_len, rdma.local_key ? longest_rdma_ : rc_frame_size);
   const bool is_inline = rdma.writes && length <= inline_limit_;

@@ -33,7 +33,8 @@ Status RcConnector::listen() noexcept {
   return {};
 }
 
-Status RcConnector::start_resolving(CmId& id, RcChannel::EventOwner& owner, const SocketAddress& to) noexcept {
+Status RcConnector::start_resolving(CmId& id, RcChannel::EventOwner& owner,
+                                    const SocketAddress& to) noexcept {
   FV_TRY_ASSIGN(id, CmId::create(events_, &owner, to.family()));
   transport_.expect_events();
   return id.resolve_address(address_.with_port(0), to);
@@ -120,8 +121,9 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
   channel->id_ = std::move(event.request);
   channel->id_.set_owner(&channel->own_events_);
   channel->state_ = State::accepting;
-  const Status status = prepare(*channel).and_then(
-      [&](const Greeting& hello) { return channel->qp_.accept(channel->id_, event.parameters, hello.view()); });
+  const Status status = prepare(*channel).and_then([&](const Greeting& hello) {
+    return channel->qp_.accept(channel->id_, event.parameters, hello.view());
+  });
   if (!status) report(*channel, {.error = -status.error()});
 }
 

@@ -59,9 +59,10 @@ Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
            channel_count_ * (SendRing::own_share + 1));
   // Room for 192 bytes and a head. More would double the size of mlx5's work requests.
   constexpr size_t longest_inline = 216;
-  ibv_qp_cap capacity{.max_send_wr = SendRing::depth + 1,
-                      .max_send_sge = 2,
-                      .max_inline_data = static_cast<uint32_t>(std::min(settings.inline_size, longest_inline))};
+  ibv_qp_cap capacity{
+      .max_send_wr = SendRing::depth + 1,
+      .max_send_sge = 2,
+      .max_inline_data = static_cast<uint32_t>(std::min(settings.inline_size, longest_inline))};
   FV_TRY(channel.qp_.create(domain_, cq_.get(), cq_.get(), channel.pool_->srq(), capacity));
   channel.qp_number_ = channel.qp_.get()->qp_num;
   // The number's last owner may still have completions in the CQ. The next try will be later than those.
