@@ -137,6 +137,12 @@ TEST(Matcher, AnIndexThatGaveWayToAnotherMaskStillKeepsOrder) {
   EXPECT_EQ(queue.find(Pattern::of(any_source, 1, 0)), &entries[1]);
 }
 
+// Or each message would walk past all the receives from rank 0, or with tag 0.
+TEST(Matcher, AWildcardHasAnotherKeyThanZero) {
+  EXPECT_NE(Pattern::of(any_source, 7, 0).key(), Pattern::of(0, 7, 0).key());
+  EXPECT_NE(Pattern::of(1, 0, UINT32_MAX).key(), Pattern::of(1, 0, 0).key());
+}
+
 // MPI packs a counter into some bits of the tag, ignores a few others, and may name the source.
 TEST(Matcher, TheLabelsOfMpiSpreadOverTheBuckets) {
   constexpr uint64_t count = 1024;

@@ -20,8 +20,9 @@ struct Mask {
   uint64_t tag;
 
   bool operator==(const Mask&) const = default;
+  // Ignored bits count as ones, since a source or a tag of zero is common.
   uint64_t key(const Label& label) const noexcept {
-    return (label.tag & tag) + (label.source & source) * 0x27d4eb4f;
+    return (label.tag | ~tag) + (label.source | ~source) * 0x27d4eb4f;
   }
 };
 

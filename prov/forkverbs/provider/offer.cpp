@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "protocol/limits.hpp"
+#include "protocol/native/handshake.hpp"
 #include "provider/abi.hpp"
 
 namespace forkverbs::provider {
@@ -113,7 +113,7 @@ Answer<Offer> dgram_offer(const Port& port, const Settings& chosen) {
 Answer<Offer> rdm_offer(const Port& port) {
   if (port.quirks.crashes_on_srq_flush) {
     return FV_REFUSE(
-        "this driver crashes when a link on a shared receive queue fails: use rdma-core 64 or later, or "
+        "this driver crashes when a connection on a shared receive queue fails: use rdma-core 64 or later, or "
         "FI_PROVIDER=\"forkverbs;ofi_rxm\"");
   }
   if (port.is_iwarp || port.device.max_srq <= 0) {
@@ -141,6 +141,7 @@ Answer<Offer> rdm_offer(const Port& port) {
             .size = protocol::default_transmits,
             .iov_limit = offer.max_rx_iov};
   all.ep.protocol = rdm_protocol;
+  all.ep.protocol_version = protocol::native::wire::version;
   all.ep.max_msg_size = protocol::max_message;
   all.ep.max_order_raw_size = all.ep.max_order_war_size = all.ep.max_order_waw_size = all.ep.max_msg_size;
   all.ep.mem_tag_format = any_tag_format;

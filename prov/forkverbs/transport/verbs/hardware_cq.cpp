@@ -42,7 +42,7 @@ void HardwareCq::grow(size_t entries) noexcept {
   if (entries <= capacity() || std::exchange(has_warned_, true)) return;
   FV_WARN(
       FI_LOG_CQ,
-      "a completion queue cannot grow beyond %zu entries, and may overrun if all its links are busy at once: "
+      "a completion queue cannot grow beyond %zu entries, and may overrun if all its connections are busy at once: "
       "spread the peers over more endpoints",
       capacity());
 }
