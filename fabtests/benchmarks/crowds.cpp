@@ -23,7 +23,9 @@ class Crowd {
     exchange(endpoint_, endpoint_, small_size, 0);
   }
 
+  // An endpoint indexes its receives by context from its first cancel on.
   void cancel() {
+    fi_cancel(&endpoint_.get()->fid, this);
     for (size_t i = 0; i < operations_.size(); ++i) check(receive(i, 0), "fi_trecvmsg");
     measure("cancel", [&](size_t i) { return fi_cancel(&endpoint_.get()->fid, &operations_[i]); });
     for (size_t i = 0; i < operations_.size(); ++i) {

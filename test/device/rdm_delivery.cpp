@@ -54,6 +54,16 @@ TEST_F(Delivery, EveryCreditHasABufferAtAReceiverThatComputes) {
   for (size_t i = 0; i < accepted; ++i) succeed(*received[i]);
 }
 
+TEST_F(Delivery, ClosingDoesNotWaitOutTheLimitForACompletionThatWasStillOwed) {
+  Node& sender = add();
+  Node& receiver = add();
+  sender.send(receiver, {.size = rendezvous_size});
+  flush(sender, receiver);
+  const fabtests::Deadline half_of_the_limit{30};
+  EXPECT_EQ(sender.try_close(), -FI_ETIMEDOUT);
+  EXPECT_FALSE(half_of_the_limit.expired());
+}
+
 TEST_F(Delivery, ClosingDrivesTheEndpointsOfOtherDomains) {
   Node& receiver = add();
   exchange(a, receiver);

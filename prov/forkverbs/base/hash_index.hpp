@@ -74,10 +74,13 @@ struct ByContext;
 template <class T>
 class ContextIndex {
  public:
-  void insert(T& item) noexcept { index_.bucket(key_of(item)).push_back(item); }
-  // The oldest that has this context, among at most `population` items.
-  T* find(const void* context, size_t population) noexcept {
+  // There will be at most `population` items.
+  void insert(T& item, size_t population) noexcept {
     index_.make_room(population, key_of);
+    index_.bucket(key_of(item)).push_back(item);
+  }
+  // The oldest that has this context.
+  T* find(const void* context) noexcept {
     for (T& item : index_.bucket(reinterpret_cast<uintptr_t>(context))) {
       if (item.context == context) return &item;
     }

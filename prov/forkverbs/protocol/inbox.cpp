@@ -65,8 +65,8 @@ void Inbox::fail_posted(Receive& posted, int error) noexcept {
 
 bool Inbox::cancel(void* context) noexcept {
   if (!std::exchange(indexes_contexts_, true))
-    for_each_posted([this](Receive& receive) { by_context_.insert(receive); });
-  Receive* found = by_context_.find(context, tagged_.size() + untagged_.size());
+    for_each_posted([this](Receive& receive) { index_context(receive); });
+  Receive* found = by_context_.find(context);
   if (found != nullptr) fail_posted(*found, FI_ECANCELED);
   return found != nullptr;
 }

@@ -75,7 +75,7 @@ class Inbox {
     take_buffers(receive, request);
     posted.push_fast(receive, pattern);
     if (indexes_contexts_) [[unlikely]]
-      by_context_.insert(receive);
+      index_context(receive);
     return true;
   }
 
@@ -86,7 +86,7 @@ class Inbox {
       withdraw(receive);
       return false;
     }
-    if (indexes_contexts_) by_context_.insert(receive);
+    if (indexes_contexts_) index_context(receive);
     return true;
   }
 
@@ -146,6 +146,9 @@ class Inbox {
   size_t& min_multi_receive() noexcept { return min_multi_receive_; }
 
  private:
+  [[gnu::noinline]] void index_context(Receive& receive) noexcept {
+    by_context_.insert(receive, tagged_.size() + untagged_.size());
+  }
   PostedQueue& queue(uint64_t flags) noexcept { return (flags & FI_TAGGED) != 0 ? tagged_ : untagged_; }
 
   void unpost(Receive& posted) noexcept {

@@ -182,13 +182,16 @@ void Endpoint::stop_progress() noexcept {
 int Endpoint::drain() noexcept {
   // Another endpoint's events do not wake us.
   constexpr int longest_sleep_ms = 5;
+  // A program that closes before a completion has usually given up on that peer.
+  constexpr Milliseconds wait_for_all_ms = 5000;
   protocol::Transport& transport = worker_->transport();
-  const Milliseconds deadline = transport.now() + static_cast<Milliseconds>(settings.close_timeout) * 1000;
+  const Milliseconds start = transport.now();
+  const Milliseconds deadline = start + static_cast<Milliseconds>(settings.close_timeout) * 1000;
   for (;; transport.sleep(longest_sleep_ms)) {
     {
       const Locked guard{domain()};
       reporter_.set_mode(Reporter::Mode::closing);
-      if (worker_->drain() || transport.now() > deadline) {
+      if (worker_->drain(transport.now() < start + wait_for_all_ms) || transport.now() > deadline) {
         worker_->stop(FI_ETIMEDOUT);
         is_enabled_ = false;
         return reporter_.unreported_error();

@@ -81,7 +81,9 @@ class Operations {
  public:
   explicit Operations(Reporter& reporter) noexcept : reporter_{reporter} {}
 
-  size_t size() const noexcept { return size_; }
+  size_t transmits() const noexcept { return transmits_; }
+  // Those for which no completion is owed, so that the application takes them to have gone.
+  size_t unawaited_transmits() const noexcept { return unawaited_; }
 
   // These two return null if memory has run out. A transmit has its completion set aside.
   template <class Op>
@@ -91,7 +93,6 @@ class Operations {
       return nullptr;
     operation->kind = Op::own_kind;
     operation->payload_size = static_cast<uint32_t>(payload_size);
-    ++size_;
     return operation;
   }
   template <class Op>
@@ -105,6 +106,8 @@ class Operations {
     transmit->peer = &peer;
     transmit->context = context;
     transmit->flags = flags;
+    ++transmits_;
+    if (!reporter_.is_awaited(flags)) ++unawaited_;
     return transmit;
   }
 
@@ -113,14 +116,17 @@ class Operations {
     transmit.peer->requests.insert(position, transmit);
     transmit.is_waiting = true;
     ++transmit.peer->waiting;
-    if ((transmit.flags & core::no_context) == 0) waiting_.insert(transmit);
+    if ((transmit.flags & core::no_context) == 0) waiting_.insert(transmit, transmits_);
   }
   // A transmit that has not begun.
-  Transmit* waiting_with(void* context) noexcept { return waiting_.find(context, size_); }
+  Transmit* waiting_with(void* context) noexcept { return waiting_.find(context); }
 
   template <class Op>
   void destroy(Op& operation) noexcept {
-    --size_;
+    if constexpr (std::is_base_of_v<Transmit, Op>) {
+      --transmits_;
+      if (!reporter_.is_awaited(operation.flags)) --unawaited_;
+    }
     blocks_.destroy(operation, operation.payload_size);
   }
   // Takes back a transmit that has not begun, and reports nothing.
@@ -151,7 +157,8 @@ class Operations {
  private:
   Reporter& reporter_;
   BlockPool blocks_;
-  size_t size_ = 0;
+  size_t transmits_ = 0;
+  size_t unawaited_ = 0;
   ContextIndex<Transmit> waiting_;
 };
 

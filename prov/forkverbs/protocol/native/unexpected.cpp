@@ -65,6 +65,7 @@ void UnexpectedMessages::hold(Connection& connection) noexcept {
 
 void UnexpectedMessages::forget(UnexpectedMessage& message) noexcept {
   if (message.is_claimed) {
+    --claim_count_;
     std::destroy_at(std::launder(reinterpret_cast<Claim*>(&message.nodes)));
     std::construct_at(&message.nodes);
   } else {
@@ -95,7 +96,7 @@ void UnexpectedMessages::review_holds(Peer& peer) noexcept {
 void UnexpectedMessages::claim(UnexpectedMessage& message, void* context) noexcept {
   queue(message.envelope().flags).remove(message);
   message.is_claimed = true;
-  claims_.insert(*new (&message.nodes) Claim{{}, context, &message});
+  claims_.insert(*new (&message.nodes) Claim{{}, context, &message}, ++claim_count_);
 }
 
 void UnexpectedMessages::relabel(Peer& peer) noexcept {

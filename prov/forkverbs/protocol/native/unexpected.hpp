@@ -56,7 +56,7 @@ class UnexpectedMessages {
   // Sets a message aside for a later receive with the same context.
   void claim(UnexpectedMessage& message, void* context) noexcept;
   UnexpectedMessage* claimed_by(void* context) noexcept {
-    const Claim* claim = claims_.find(context, size_);
+    const Claim* claim = claims_.find(context);
     return claim != nullptr ? claim->message : nullptr;
   }
 
@@ -80,6 +80,7 @@ class UnexpectedMessages {
   match::UnexpectedQueue tagged_;
   match::UnexpectedQueue untagged_;
   ContextIndex<Claim> claims_;
+  size_t claim_count_ = 0;
 };
 
 }  // namespace forkverbs::protocol::native

@@ -116,7 +116,7 @@ void Worker::on_fault(int error) noexcept {
   inbox_.fail_all(error);
 }
 
-bool Worker::drain() noexcept {
+bool Worker::drain(bool waits_for_all) noexcept {
   inbox_.fail_all(FI_ECANCELED);
   prepare_to_sleep();
   // No receive will come for these, and their senders may be waiting in fi_close too.
@@ -124,7 +124,7 @@ bool Worker::drain() noexcept {
     for_each_item(peer.messages,
                   [this](UnexpectedMessage& message) { deliver(message, nullptr, wire::Verdict::closing); });
   });
-  if (operations_.size() != 0) return false;
+  if ((waits_for_all ? operations_.transmits() : operations_.unawaited_transmits()) != 0) return false;
   // The round trip also lets our acknowledgements of the peer's last frames reach it before we are gone.
   bool is_quiet = true;
   for (Connection& connection : connector_.connections()) {

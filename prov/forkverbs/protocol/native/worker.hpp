@@ -47,8 +47,9 @@ class Worker final : private transport::Events<Channel> {
   void progress(Sink& sink) noexcept;
   void prepare_to_sleep() noexcept;
 
-  // One step of closing. True once all that we sent has arrived or failed.
-  bool drain() noexcept;
+  // One step of closing. True once all that we sent has arrived or failed. Unless `waits_for_all`, that
+  // leaves out the transmits whose completions the application has not waited for.
+  bool drain(bool waits_for_all) noexcept;
   // Ends every connection at once, and fails all that is in flight.
   void stop(int error) noexcept;
 
