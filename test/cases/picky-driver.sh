@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 6.1
+# time-limit: 240
 # Messages and RMA under a driver that is stricter than Soft-RoCE; see test/quirks/picky_driver.c.
 . "$(dirname "$0")/lib/case.sh"
 
@@ -25,7 +26,7 @@ withholds() {
 }
 
 lacks_shared_receives() {
-  withholds 64 -t FI_EP_RDM
+  (($(pkg-config --modversion libibverbs | cut -d . -f 3) < 64)) || skip "rdma-core 64 has mended the driver"
   PICKY_VENDOR=0x14e4 LD_PRELOAD=$driver fi_info -v -p forkverbs -t FI_EP_MSG | grep 'max_ep_srx_ctx: 0$'
 }
 
@@ -38,6 +39,10 @@ step "rdm" run_tests rdm_tests "$rdm_filter"
 PICKY_VENDOR=0x8086 step "msg as Intel" run_tests msg_tests '*EveryFormOfSend*/Safe'
 PICKY_VENDOR=0x8086 step "a shutdown as Intel" run_tests msg_tests '*WhatArrivedBefore*/Safe'
 PICKY_VENDOR=0x8086 step "rdm as Intel" run_tests rdm_tests "$rdm_filter"
-step "no native RDM or shared receives on an old bnxt_re" lacks_shared_receives
+PICKY_VENDOR=0x1077 step "rdm as QLogic" run_tests rdm_tests 'Messages.*Inject*:Connections.CloseDrains*'
+PICKY_NO_SRQ=1 step "rdm without shared receive queues" run_tests rdm_tests \
+  "$rdm_filter:Load.F*:Connections.*Peer*:Connections.Whole*:Churn.*"
+PICKY_MAX_CQE=4200 step "rdm with more peers than a completion queue serves" run_tests rdm_tests 'ManyPeers.*'
+step "no shared receives on an old bnxt_re" lacks_shared_receives
 step "no atomics on an old bnxt_re" withholds 47 -t FI_EP_MSG -c FI_ATOMIC
 finish

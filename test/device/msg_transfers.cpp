@@ -134,6 +134,22 @@ TEST_P(MsgTransfers, AnEmptyReadTouchesNothing) {
   EXPECT_TRUE(has_pattern(source.slice(), 2));
 }
 
+TEST_P(MsgTransfers, AFencedSendCarriesWhatTheReadBeforeItFetched) {
+  constexpr size_t half = room / 2;
+  fill_pattern(target.slice(half, half), 1);
+  check(fi_recv(server, target.data(), half, target.slice().desc, 0, &target), "fi_recv");
+  check(fi_read(client, source.data(), half, desc, 0, remote.address + half, remote.key, &context),
+        "fi_read");
+  Parts out(source, half);
+  const fi_msg outgoing = out.message(&context);
+  EXPECT_EQ(fi_sendmsg(client, &outgoing, FI_TRIGGER), -FI_EBADFLAGS);
+  check(fi_sendmsg(client, &outgoing, FI_FENCE), "fi_sendmsg");
+  expect_sent(FI_RMA | FI_READ);
+  expect_sent(FI_MSG | FI_SEND);
+  expect_received(FI_MSG | FI_RECV, half);
+  EXPECT_TRUE(has_pattern(target.slice(0, half), 1));
+}
+
 TEST_P(MsgTransfers, WhatArrivedBeforeAShutdownIsReceived) {
   post_receive();
   check(fi_send(client, source.data(), 64, desc, 0, &context), "fi_send");

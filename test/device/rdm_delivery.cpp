@@ -64,6 +64,47 @@ TEST_F(Delivery, ClosingDoesNotWaitOutTheLimitForACompletionThatWasStillOwed) {
   EXPECT_FALSE(half_of_the_limit.expired());
 }
 
+// On iWARP, a device completes a send once TCP has taken it.
+TEST_F(Delivery, ASendIsNotCompleteWhileThePacketsAreLost) {
+  const char* interface = std::getenv("FORKVERBS_TEST_LOSSY_INTERFACE");
+  if (interface == nullptr) GTEST_SKIP() << "FORKVERBS_TEST_LOSSY_INTERFACE names no interface to cut";
+  const auto tc = [&](const std::string& verb, const std::string& rest) {
+    // NOLINTNEXTLINE(cert-env33-c): the test bed names the interface
+    ASSERT_EQ(std::system(("tc qdisc " + verb + " dev " + interface + " root " + rest).c_str()), 0);
+  };
+  exchange(a, b);
+  tc("add", "netem loss 100%");
+  Transfer& received = b.receive();
+  Transfer& sent = a.send(b, {.flags = FI_TRANSMIT_COMPLETE});
+  linger();
+  fi_cq_tagged_entry entry{};
+  EXPECT_TRUE(sent.completions.empty() && fi_cq_read(a.cq(), &entry, 1) == -FI_EAGAIN);
+  tc("del", "");
+  expect_delivered(sent, received);
+}
+
+TEST_F(Delivery, ClosingReportsALostInjectWhoseEntryWasNeverRead) {
+  exchange(a, b);
+  a.paused = true;
+  const fi_addr_t gone = a.address_of(b);
+  b.close();
+  fabtests::check(fi_inject(a.ep(), "x", 1, gone), "fi_inject");
+  for (const fabtests::Deadline deadline; fi_cq_read(a.cq(), nullptr, 0) != -FI_EAVAIL;)
+    ASSERT_FALSE(deadline.expired());
+  EXPECT_LT(a.try_close(), 0);
+}
+
+TEST_F(Delivery, WhatFiMoreKeptBackGoesWithASendThatHasToWait) {
+  exchange(a, b);
+  const Node& stranger = add_independent();
+  Transfer& received = b.receive();
+  const Transfer& sent = a.send(b, {.flags = FI_MORE});
+  a.send(stranger);
+  a.paused = true;
+  expect_received(sent, received);
+  a.paused = false;
+}
+
 TEST_F(Delivery, ClosingDrivesTheEndpointsOfOtherDomains) {
   Node& receiver = add();
   exchange(a, receiver);

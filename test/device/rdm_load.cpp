@@ -87,6 +87,28 @@ void stream(const Node& from, const Node& to, fi_addr_t address, uint64_t tag) {
   }
 }
 
+using ManyPeers = RdmTest;
+
+// On a device with small completion queues, the hub needs several.
+TEST_F(ManyPeers, TalkToAHubThatPollsOrSleeps) {
+  Node& hub = add({.wait = FI_WAIT_FD});
+  std::vector<Node*> peers(10);
+  for (Node*& peer : peers) exchange(*(peer = &add()), hub);
+  for (Node* peer : peers) {
+    exchange(hub, *peer, rendezvous_size);
+    Transfer& received = hub.receive();
+    hub.paused = true;
+    std::jthread sender{[&] { succeed(peer->send(hub)); }};
+    fi_cq_tagged_entry entry{};
+    ASSERT_EQ(fi_cq_sread(hub.cq(), &entry, 1, nullptr, 10'000), 1);
+    EXPECT_EQ(entry.op_context, &received);
+    sender.join();
+    hub.paused = false;
+  }
+  peers.back()->close();
+  exchange(*peers.front(), hub);
+}
+
 TEST_F(Load, ThreadsShareTwoEndpoints) {
   const fi_addr_t to_a = b.address_of(a);
   const fi_addr_t to_b = a.address_of(b);

@@ -2,13 +2,12 @@
 // Preloaded, this gives any device the habits of drivers that are stricter than Soft-RoCE, as their source
 // in rdma-core 44 shows them. It imitates only these, and is no test of those drivers. With PICKY_VENDOR set
 // to a PCI vendor's number, the device also claims that vendor, and has the habits that need its name.
+// PICKY_NO_SRQ takes its shared receive queues away, and PICKY_MAX_CQE limits the size of a completion queue.
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#define REAL(function) ((__typeof__(function)*)dlvsym(RTLD_NEXT, #function, "IBVERBS_1.1"))
+#include "test/quirks/picky.h"
 
 enum { bnxt_re_inline_limit = 96, intel = 0x8086 };
 
@@ -18,7 +17,7 @@ static uint32_t vendor;
 static struct ibv_cq* flushed_cq;
 static int short_polls;
 
-static void object(const char* habit) {
+void object(const char* habit) {
   fprintf(stderr, "picky_driver: %s\n", habit);
   abort();
 }
@@ -33,12 +32,17 @@ static void inspect_send(const struct ibv_send_wr* request) {
   if (request->opcode == IBV_WR_RDMA_READ && request->sg_list[0].length != 0 && request->num_sge == 0)
     object("irdma uses the first element of an empty read");
   if (vendor != 0 && (request->send_flags & IBV_SEND_SIGNALED) == 0)
-    object("irdma and bnxt_re flush unsignalled requests that have succeeded");
+    object("irdma, bnxt_re and qedr flush unsignalled requests that have succeeded");
 }
 
 static int post_send(struct ibv_qp* qp, struct ibv_send_wr* first, struct ibv_send_wr** refused) {
-  for (const struct ibv_send_wr* request = first; request != NULL; request = request->next)
-    inspect_send(request);
+  for (const struct ibv_send_wr* request = first; request != NULL; request = request->next) {
+    if (qp->context->device->transport_type == IBV_TRANSPORT_IWARP) {
+      inspect_iwarp_request(request);
+    } else {
+      inspect_send(request);
+    }
+  }
   return driver.post_send(qp, first, refused);
 }
 
@@ -60,6 +64,10 @@ int ibv_query_device(struct ibv_context* context, struct ibv_device_attr* attrib
   const int result = REAL(ibv_query_device)(context, attributes);
   const char* claimed = getenv("PICKY_VENDOR");
   if (claimed != NULL) attributes->vendor_id = vendor = (uint32_t)strtoul(claimed, NULL, 0);
+  if (getenv("PICKY_NO_SRQ") != NULL)
+    attributes->max_srq = attributes->max_srq_wr = attributes->max_srq_sge = 0;
+  const char* most_entries = getenv("PICKY_MAX_CQE");
+  if (most_entries != NULL) attributes->max_cqe = (int)strtol(most_entries, NULL, 0);
   return result;
 }
 
@@ -73,6 +81,9 @@ struct ibv_qp* ibv_create_qp(struct ibv_pd* pd, struct ibv_qp_init_attr* attribu
     operations->post_recv = post_recv;
     operations->poll_cq = poll_cq;
   }
+  allocate_own_queue();
+  if (attributes->srq != NULL && getenv("PICKY_NO_SRQ") != NULL)
+    object("this device has no shared receive queues");
   struct ibv_qp* qp = REAL(ibv_create_qp)(pd, attributes);
   if (attributes->cap.max_inline_data > bnxt_re_inline_limit)
     attributes->cap.max_inline_data = bnxt_re_inline_limit;
@@ -88,7 +99,7 @@ int ibv_modify_qp(struct ibv_qp* qp, struct ibv_qp_attr* attributes, int mask) {
   return REAL(ibv_modify_qp)(qp, attributes, mask);
 }
 
-// bnxt_re cannot.
+// hns, qedr and old bnxt_re cannot.
 int ibv_resize_cq(struct ibv_cq* cq, int entries) {
   (void)cq;
   (void)entries;

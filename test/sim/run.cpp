@@ -21,6 +21,7 @@ Run::Run(uint64_t seed) : network_{seed} {
   network_.frame_size = pick({256, 256, 256, 400, 1152, 1152, 1152, 8320});
   network_.inline_limit = pick({0, 64, 216});
   network_.ring_size = pick({12, 24, 120});
+  network_.reserve_limit = pick({16, SIZE_MAX, SIZE_MAX});
   network_.pinnable_buffers = pick({0, 60, 120, SIZE_MAX});
   settings.unexpected_limit = pick({0, 4096, 65536, size_t{64} << 20});
   settings.close_timeout = 10;

@@ -64,6 +64,7 @@ class Network {
   size_t frame_size = 256;
   size_t inline_limit = 0;
   size_t ring_size = 16;
+  size_t reserve_limit = SIZE_MAX;
   size_t pinnable_buffers = SIZE_MAX;
   // Counts everything that happens, but for the passing of time.
   size_t activity = 0;
@@ -157,6 +158,7 @@ class Channel {
   int error() const { return error_; }
   bool reserve(size_t count, size_t left_over);
   void unreserve(size_t count);
+  static size_t reserve_limit() { return Network::current().reserve_limit; }
 
   static size_t inline_limit() { return Network::current().inline_limit; }
   bool has_room(size_t requests = 1) const;
@@ -211,6 +213,7 @@ class Transport {
   ~Transport();
 
   Status open(const SocketAddress& address, Events<Channel>& events, Handshake<Channel>& handshake);
+  static void set_type_of_service(std::optional<uint8_t> /*type*/) {}
   Status bind(const SocketAddress& address);
   Status listen();
   Status connect(Channel& channel, const SocketAddress& to);
@@ -232,6 +235,7 @@ class Transport {
   void prepare_to_sleep(Handler& handler) {
     for (size_t left = queue_.size() + 1; left != 0; --left) progress(handler);
   }
+  static void flush() {}
   static int fd() { return -1; }
   void sleep(int timeout_ms) const;
   void schedule_tick(Milliseconds delay = 1000 / ticks_per_second);

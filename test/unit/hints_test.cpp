@@ -197,18 +197,23 @@ TEST_F(HintsTest, ALesserDeviceOffersLess) {
   EXPECT_EQ(granted(FI_EP_MSG).caps & FI_ATOMIC, 0U);
   EXPECT_EQ(granted(FI_EP_RDM).caps & FI_ATOMIC, FI_ATOMIC);
   port.device.max_srq = port.device.max_srq_wr = port.device.max_srq_sge = 0;
-  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "shared receive queues"));
+  EXPECT_EQ(granted(FI_EP_RDM).domain.ep_cnt, granted(FI_EP_MSG).domain.ep_cnt);
   EXPECT_EQ(granted(FI_EP_MSG).rx.size, chosen.rx_size);
   port = example_port();
-  port.quirks.crashes_on_srq_flush = true;
-  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "rdma-core 64"));
-  EXPECT_TRUE(ask(FI_EP_MSG));
-  port = example_port();
   port.is_iwarp = true;
-  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "RNR"));
+  EXPECT_EQ(granted(FI_EP_RDM).domain.cq_data_size, 8U);
   EXPECT_FALSE(ask(FI_EP_DGRAM));
   EXPECT_EQ(granted(FI_EP_MSG).ep.protocol, FI_PROTO_IWARP);
   EXPECT_EQ(granted(FI_EP_MSG).domain.cq_data_size, 0U);
+}
+
+TEST_F(HintsTest, ATrafficClassIsEchoedOrRefused) {
+  hints.tx.tclass = FI_TC_LOW_LATENCY;
+  hints.domain.tclass = fi_tc_dscp_set(26);
+  EXPECT_EQ(granted(FI_EP_RDM).tx.tclass, FI_TC_LOW_LATENCY);
+  EXPECT_EQ(granted(FI_EP_RDM).domain.tclass, fi_tc_dscp_set(26));
+  hints.tx.tclass = fi_tc_dscp_set(64);
+  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "tx_attr->tclass"));
 }
 
 TEST_F(HintsTest, HintsMayLackAnyPart) {

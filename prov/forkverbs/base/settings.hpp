@@ -25,6 +25,14 @@ struct Settings {
   size_t inline_size = 256;
   size_t min_rnr_timer = 12;
 
+  // The DSCP of each of libfabric's named traffic classes, or SIZE_MAX for the system's default.
+  size_t dscp_best_effort = SIZE_MAX;
+  size_t dscp_low_latency = SIZE_MAX;
+  size_t dscp_dedicated_access = SIZE_MAX;
+  size_t dscp_bulk_data = SIZE_MAX;
+  size_t dscp_scavenger = SIZE_MAX;
+  size_t dscp_network_ctrl = SIZE_MAX;
+
   // Seconds for which RDM tries to connect to a silent host.
   size_t peer_timeout = 20;
   // Seconds for which closing an RDM endpoint waits for accepted transmits.

@@ -60,6 +60,13 @@ SocketAddress SocketAddress::with_port(uint16_t port) const noexcept {
   return result;
 }
 
+SocketAddress SocketAddress::with_service_of(const SocketAddress& called) const noexcept {
+  if (family() != AF_IB || called.family() != AF_IB) return *this;
+  SocketAddress result = called;
+  result.ib_.sib_addr = ib_.sib_addr;
+  return result;
+}
+
 bool SocketAddress::is_wildcard() const noexcept {
   switch (family()) {
     case AF_INET: return v4_.sin_addr.s_addr == htonl(INADDR_ANY);

@@ -30,6 +30,8 @@ class SocketAddress {
   // In host byte order.
   uint16_t port() const noexcept;
   SocketAddress with_port(uint16_t port) const noexcept;
+  // An InfiniBand caller comes with no service id, so it is given the port space of the address it called.
+  SocketAddress with_service_of(const SocketAddress& called) const noexcept;
   bool is_wildcard() const noexcept;
 
   // The same host and port, less what has meaning on one host alone, such as an IPv6 scope.

@@ -56,6 +56,7 @@ bool Cq::grow() noexcept {
 void Cq::fail(const fi_cq_tagged_entry& entry, int error, int provider_error, size_t overflow,
               fi_addr_t source) noexcept {
   entries_.push() = {entry, source, static_cast<uint64_t>(error), provider_error, overflow};
+  ++errors_written_;
   wake_sleepers();
 }
 
@@ -66,6 +67,7 @@ void Cq::fail_unknown_source(const fi_cq_tagged_entry& entry, const SocketAddres
   }
   unknown_senders_.push() = sender;
   entries_.push() = {entry, FI_ADDR_NOTAVAIL, FI_EADDRNOTAVAIL, -1};
+  ++errors_written_;
   wake_sleepers();
 }
 
@@ -83,6 +85,7 @@ ssize_t Cq::read_error(fi_cq_err_entry* buffer, uint64_t /*flags*/) noexcept {
   if (FI_VERSION_GE(domain().fabric().api_version, FI_VERSION(1, 20)))
     std::memcpy(reinterpret_cast<std::byte*>(buffer) + source_offset, &next.source, sizeof next.source);
   entries_.pop();
+  ++errors_read_;
   ++spare_;
 
   if (has_sender) {

@@ -64,6 +64,9 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   }
   bool is_empty() const noexcept { return entries_.empty(); }
   size_t unread() const noexcept { return entries_.size(); }
+  // Error entries are numbered from one, as they are written.
+  uint64_t last_error_written() const noexcept { return errors_written_; }
+  uint64_t last_error_read() const noexcept { return errors_read_; }
   using Pollable::sources;
 
   // What read() does after it has driven the sources.
@@ -158,6 +161,8 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
 
   Ring<Completion> entries_;
   size_t spare_ = 0;
+  uint64_t errors_written_ = 0;
+  uint64_t errors_read_ = 0;
   fi_cq_attr attributes_;
   // A signal ends every wait that is under way, or else the next.
   bool signalled_ = false;

@@ -35,6 +35,7 @@ Result<Info> Endpoint::complete_info(const Domain& domain, const fi_info& info) 
   FV_TRY_ASSIGN(copy, copy_info(info));
   FV_TRY(fill_in(copy->tx_attr, domain.info().tx_attr));
   FV_TRY(fill_in(copy->rx_attr, domain.info().rx_attr));
+  if (copy->tx_attr->tclass == FI_TC_UNSPEC) copy->tx_attr->tclass = domain.info().domain_attr->tclass;
   return copy;
 }
 

@@ -23,8 +23,9 @@ int ibv_access_for(const Domain& domain, uint64_t access) noexcept {
       result |= IBV_ACCESS_REMOTE_ATOMIC;
     }
   }
-  // iWARP answers a read with a write.
-  if ((access & FI_READ) != 0 && device.is_iwarp()) result |= IBV_ACCESS_REMOTE_WRITE;
+  // iWARP answers a read with a write. RDM endpoints grant that right for one read at a time.
+  if ((access & FI_READ) != 0 && device.is_iwarp() && domain.endpoint_type() != FI_EP_RDM)
+    result |= IBV_ACCESS_REMOTE_WRITE;
   return result;
 }
 
@@ -65,6 +66,7 @@ constinit fi_ops fid_operations = [] {
 Mr::Mr(Domain& domain, const fi_mr_attr& attributes, bool cacheable) noexcept
     : Object{fid_operations, attributes.context},
       cacheable_{cacheable},
+      takes_reads_{!domain.device().is_iwarp()},
       domain_{domain},
       start_{attributes.mr_iov->iov_base},
       length_{attributes.mr_iov->iov_len},

@@ -32,6 +32,8 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
   bool device_allows(int ibv_access) const noexcept {
     return lease_ && (lease_.access() & ibv_access) == ibv_access;
   }
+  // Whether the answer to a read can land in it without showing the peer a key that lasts.
+  bool takes_reads() const noexcept { return takes_reads_; }
   bool covers(uint64_t address, size_t length) const noexcept {
     const uint64_t offset = address - reinterpret_cast<uintptr_t>(start_);
     return offset <= length_ && length <= length_ - offset;
@@ -49,6 +51,7 @@ class Mr final : public Object<fid_mr, FI_CLASS_MR> {
 
   std::atomic<bool> registered_{false};
   bool cacheable_;
+  bool takes_reads_;
   uint32_t lkey_ = 0;
   uint32_t rkey_ = 0;
   uint32_t slot_ = 0;

@@ -3,6 +3,7 @@
 
 #include "base/settings.hpp"
 #include "core/message_ops.hpp"
+#include "core/traffic_class.hpp"
 #include "dgram/address.hpp"
 #include "dgram/open.hpp"
 #include "dgram/routes.hpp"
@@ -145,7 +146,7 @@ Status Endpoint::start() {
   FV_TRY(change_state({.qp_state = IBV_QPS_RTR}, 0));
   FV_TRY(change_state({.qp_state = IBV_QPS_RTS}, IBV_QP_SQ_PSN));
   name_.qp_number = queue_pair().get()->qp_num;
-  routes_.reset(port);
+  routes_.reset(port, core::type_of_service(info()).value_or(0));
   return {};
 }
 

@@ -18,8 +18,9 @@ void Routes::bind(core::Av& av) noexcept {
   av.add_listener(*this);
 }
 
-void Routes::reset(uint8_t port) noexcept {
+void Routes::reset(uint8_t port, uint8_t type_of_service) noexcept {
   port_ = port;
+  type_of_service_ = type_of_service;
   routes_.clear();
   handles_.clear();
 }
@@ -52,6 +53,7 @@ Result<ibv_ah*> Routes::handle_for(const UdAddress& peer) {
     attributes.is_global = 1;
     attributes.grh.sgid_index = static_cast<uint8_t>(settings.gid_index);
     attributes.grh.hop_limit = hop_limit;
+    attributes.grh.traffic_class = type_of_service_;
     std::ranges::copy(peer.gid, attributes.grh.dgid.raw);
   }
   ibv_pd* pd = av_->domain().pd().get();

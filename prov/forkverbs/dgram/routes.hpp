@@ -23,7 +23,7 @@ class Routes final : public core::Av::Listener {
   void bind(core::Av& av) noexcept;
 
   // Forgets every route. No send may be in flight.
-  void reset(uint8_t port) noexcept;
+  void reset(uint8_t port, uint8_t type_of_service) noexcept;
 
   // Null if it has not been made.
   const Route* find(fi_addr_t peer) const noexcept {
@@ -39,6 +39,7 @@ class Routes final : public core::Av::Listener {
 
   core::Use<core::Av> av_;
   uint8_t port_ = 0;
+  uint8_t type_of_service_ = 0;
   std::vector<Route> routes_;
   // One for each remote port. It outlasts its routes, since a send that uses it may still be in flight.
   std::map<std::tuple<Gid, uint16_t, uint8_t>, verbs::AddressHandle> handles_;

@@ -7,6 +7,7 @@
 #include "memory/cache.hpp"
 #include "memory/child_view.hpp"
 #include "verbs/copy_on_fork.hpp"
+#include "verbs/device.hpp"
 
 namespace forkverbs::memory {
 namespace {
@@ -16,6 +17,7 @@ enum class Answer { unasked, no, yes };
 // A child inherits all of this, as it does its parent's kernel and libibverbs.
 constinit bool kernel_reports_copying = false;
 constinit bool advising = false;
+constinit bool drivers_use_tracking = false;
 constinit KernelCopies relied_on = KernelCopies::nothing;
 constinit std::atomic<Answer> foreign_tracking{Answer::unasked};
 constinit process::Epoch foreign_tracking_found_in = 0;
@@ -34,6 +36,7 @@ void prepare_fork() noexcept {
   constexpr size_t idle_budget = size_t{4} << 20;
   Cache::evict_idle(idle_budget);
   if (!advising && foreign_tracking != Answer::yes) return;
+  if (drivers_use_tracking) process::remember_addresses_for_child();
   fork_tracker().retry_stuck();
   child_view.prepare(fork_tracker(), relied_on, settings.fork_copy_limit);
   statistics.fork_copied_bytes = child_view.copied_bytes();
@@ -111,10 +114,17 @@ Result<ForkGuard> guard_from_fork(Range bytes) noexcept {
   return withhold(bytes, libibverbs_tracking());
 }
 
+void prepare_for_drivers() noexcept {
+  if (!advising || relied_on != KernelCopies::nothing || !verbs::Device::any_allocates_its_queues()) return;
+  const process::RdmaCoreSection section;
+  drivers_use_tracking = ibv_fork_init() == 0;
+}
+
 void protect_driver_memory(const char* device_name) noexcept {
   if (!advising || relied_on != KernelCopies::nothing) return;
   const process::RdmaCoreSection section;
-  if (ibv_fork_init() == 0) return;
+  drivers_use_tracking = ibv_fork_init() == 0;
+  if (drivers_use_tracking) return;
   FV_WARN(FI_LOG_DOMAIN,
           "a fork may move the queues of %s, whose driver allocates them itself: "
           "set RDMAV_FORK_SAFE=1, or use Linux 5.13 or later",

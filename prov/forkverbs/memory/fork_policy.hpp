@@ -26,6 +26,9 @@ bool withholds_pages() noexcept;
 // libibverbs' own advice would fail on part of a huge page, were that page not advised already.
 Result<ForkGuard> guard_from_fork(Range bytes) noexcept;
 
+// Call it before opening any device. A driver's first allocation makes it too late for all the others.
+void prepare_for_drivers() noexcept;
+
 // For a driver that keeps its queues in memory that we cannot see.
 void protect_driver_memory(const char* device_name) noexcept;
 

@@ -23,20 +23,21 @@ bool can_be_copied(Range bytes, bool is_written) noexcept {
 
 // One set of rights lets a cached registration serve every kind of transfer.
 int TransferPins::access(const Cache& cache) const noexcept {
+  if (use_ == Use::sink) return IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   return use_ == Use::expose ? IBV_ACCESS_REMOTE_READ : cache.domain().full_local_access();
 }
 
 Status TransferPins::want(Cache& cache, size_t part, const iovec& buffer) noexcept {
   const auto bytes = Range::of(buffer.iov_base, buffer.iov_len);
   if (!bytes) return fail(FI_EFAULT);
-  if (use_ != Use::expose && cache.may_keep()) {
+  if (use_ != Use::expose && use_ != Use::sink && cache.may_keep()) {
     // While the transfer lasts, the whole entry stays pinned, and a fork copies it.
     constexpr size_t tolerable_excess = size_t{4} << 20;
     leases_[part] = cache.find(*bytes, access(cache), 2 * bytes->size() + tolerable_excess);
     if (leases_[part]) [[likely]]
       return {};
   } else if (keep_ == Cache::Keep::or_decline) {
-    return can_be_copied(*bytes, use_ == Use::write) ? Status{} : fail(FI_EFAULT);
+    return can_be_copied(*bytes, is_written()) ? Status{} : fail(FI_EFAULT);
   }
   missing_ |= 1U << part;
   return {};
@@ -53,7 +54,7 @@ Status TransferPins::pin_missing(Cache& cache, IovList buffers) noexcept {
     }
     if (lease && *lease) {
       leases_[part] = std::move(*lease);
-    } else if (!can_be_copied(bytes, use_ == Use::write)) {
+    } else if (!can_be_copied(bytes, is_written())) {
       missing_ = 0;
       return fail(FI_EFAULT);
     }

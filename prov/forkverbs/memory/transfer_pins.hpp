@@ -25,12 +25,16 @@ class TransferPins {
     bind,
     // A peer reads them with the registration's own key, so that is never kept.
     expose,
+    // On iWARP, a peer writes the answer to a read into them. That registration is never kept either.
+    sink,
   };
 
   // `length` is the whole transfer's.
   void begin(Use use, size_t length) noexcept {
     use_ = use;
-    keep_ = length >= worth_pinning_once ? Cache::Keep::if_possible : Cache::Keep::or_decline;
+    // Copying would only register the bounce buffers in its place.
+    keep_ =
+        length >= worth_pinning_once || use == Use::sink ? Cache::Keep::if_possible : Cache::Keep::or_decline;
   }
 
   // A part that ends up with no lease is to be copied. These fail only for memory that is not there.
@@ -42,6 +46,7 @@ class TransferPins {
   void release() noexcept { leases_ = {}; }
 
  private:
+  bool is_written() const noexcept { return use_ == Use::write || use_ == Use::sink; }
   int access(const Cache& cache) const noexcept;
 
   Use use_ = Use::read;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "msg/connection.hpp"
 
+#include "core/traffic_class.hpp"
 #include "msg/listener.hpp"
 #include "msg/request.hpp"
 
@@ -66,6 +67,7 @@ Status Connection::connect(const SocketAddress& peer, Bytes data) {
   if (!is_bound) FV_TRY_ASSIGN(fresh, Socket::open(peer.family(), shared));
   Socket& socket = is_bound ? socket_ : fresh;
   FV_TRY(socket.direct_to(shared, static_cast<CmClient*>(this)));
+  FV_TRY(socket.id().set_type_of_service(core::type_of_service(endpoint_.info())));
   // AF_IB has no routing table to choose a source from, so it must be named even when it is bound.
   FV_TRY(socket.id().resolve_address(is_bound && peer.family() != AF_IB ? SocketAddress{} : source, peer));
   if (!is_bound) socket_ = std::move(fresh);
@@ -131,6 +133,7 @@ void Connection::handle(transport::CmEvent& event) noexcept {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
       status = check_device().and_then([&] { return socket_.id().resolve_route(); });
       break;
+    case RDMA_CM_EVENT_ROUTE_ERROR: status = socket_.id().retry_route(event); break;
     case RDMA_CM_EVENT_ROUTE_RESOLVED: status = send_request(); break;
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
       status = endpoint_.queue_pair().finish_connect(socket_.id());
@@ -139,6 +142,8 @@ void Connection::handle(transport::CmEvent& event) noexcept {
     case RDMA_CM_EVENT_ESTABLISHED: establish(is_active_ ? decode_answer(event.data()) : Bytes{}); break;
     case RDMA_CM_EVENT_DISCONNECTED: end(state_ == State::connected ? 0 : event.error()); break;
     case RDMA_CM_EVENT_REJECTED: end(event.error(), event.status, decode_answer(event.data())); break;
+    // A bond has failed over. A connection that does not survive that fails by itself.
+    case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: break;
     default: end(event.error(), event.status); break;
   }

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/endpoint.hpp"
+#include "core/traffic_class.hpp"
 #include "msg/request.hpp"
 
 namespace forkverbs::msg {
@@ -119,6 +120,7 @@ Status Listener::listen() {
   failure_ = std::make_unique<core::Eq::Event>();
   FV_TRY(bind_socket());
   FV_TRY(socket_.direct_to(shared, static_cast<CmClient*>(this)));
+  FV_TRY(socket_.id().set_type_of_service(core::type_of_service(*info_)));
   FV_TRY(socket_.id().listen(backlog_));
   listening_ = true;
   return {};
@@ -145,7 +147,7 @@ void Listener::handle(transport::CmEvent& event) noexcept {
       FV_WARN(FI_LOG_EP_CTRL, "refused a connection (%s): the peer may try again",
               error_text(status.error()));
     }
-  } else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE) {
+  } else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
     socket_ = {};
     listening_ = false;
     failure_->error = event.error();

@@ -13,6 +13,7 @@
 #include "base/statistics.hpp"
 #include "process/descriptor.hpp"
 #include "process/device_mappings.hpp"
+#include "process/library_start.hpp"
 #include "process/locks.hpp"
 
 namespace forkverbs::process {
@@ -60,6 +61,7 @@ void before_fork() noexcept {
   current_epoch();
   // A signal handler that forks may have interrupted us. Waiting for ourselves would never end.
   if (holds_any_lock()) return;
+  await_library_start();
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);

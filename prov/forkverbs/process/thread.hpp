@@ -45,6 +45,12 @@ class Thread {
     origin_.reset();
   }
 
+  void join_or_detach(int seconds) noexcept {
+    const timespec deadline{time(nullptr) + seconds, 0};
+    if (pthread_timedjoin_np(thread_, nullptr, &deadline) != 0) pthread_detach(thread_);
+    origin_.reset();
+  }
+
  private:
   pthread_t thread_{};
   std::optional<Origin> origin_;

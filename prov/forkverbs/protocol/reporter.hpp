@@ -22,8 +22,12 @@ class Reporter {
   }
   Status bind(core::Counter& counter, uint64_t flags) noexcept;
   void set_mode(Mode mode) noexcept { mode_ = mode; }
-  // The positive error of the first transmit whose failure no CQ could be told of, or zero.
-  int unreported_error() const noexcept { return unreported_error_; }
+  // The positive error of a transmit whose failure no CQ could be told of, or zero. A program that only
+  // injects has no cause to read its CQ, so such a transmit's unread entry counts too.
+  int unreported_error() const noexcept {
+    return unreported_error_ == 0 && tx_cq_->last_error_read() < unawaited_entry_ ? unawaited_error_
+                                                                                  : unreported_error_;
+  }
 
   // A counter may be visited more than once.
   template <class Visit>
@@ -101,6 +105,9 @@ class Reporter {
   uint64_t counted_kinds_ = 0;
   Mode mode_ = Mode::normal;
   int unreported_error_ = 0;
+  // The latest failure of a transmit that had no completion, and the number of its entry.
+  int unawaited_error_ = 0;
+  uint64_t unawaited_entry_ = 0;
   std::array<core::Use<core::Counter>, kind_count> counters_;
 };
 

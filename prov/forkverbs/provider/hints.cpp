@@ -5,6 +5,7 @@
 #include <cinttypes>
 #include <cstring>
 
+#include "core/traffic_class.hpp"
 #include "provider/abi.hpp"
 
 namespace forkverbs::provider {
@@ -106,6 +107,11 @@ class Narrowing {
     if (raw(asked) != 0) std::memcpy(&value, &asked, sizeof value);
   }
 
+  void echo_traffic_class(const char* field, uint32_t& tclass, uint32_t asked) {
+    if (!core::is_traffic_class(asked)) object(formatted("%s has the unknown value %#x", field, asked));
+    tclass = asked;
+  }
+
   bool accepts_key_modes() const noexcept {
     const int needed = offer_.attributes.domain.mr_mode & ~FI_MR_LOCAL;
     return uses_legacy_mr_modes() ? hints_.domain.mr_mode != abi::mr_scalable
@@ -199,6 +205,7 @@ class Narrowing {
     resize("tx_attr->size", tx.size, asked.size, offer_.max_tx_size);
     resize("tx_attr->iov_limit", tx.iov_limit, asked.iov_limit, offer_.max_tx_iov);
     resize("tx_attr->inject_size", tx.inject_size, asked.inject_size, offer_.max_inject_size);
+    echo_traffic_class("tx_attr->tclass", tx.tclass, asked.tclass);
     tx.op_flags = asked.op_flags;
   }
 
@@ -246,6 +253,7 @@ class Narrowing {
          abi::progress_control_unified);
     echo("domain_attr->data_progress", domain.data_progress, asked.data_progress, FI_PROGRESS_MANUAL);
     echo("domain_attr->av_type", domain.av_type, asked.av_type, FI_AV_TABLE);
+    echo_traffic_class("domain_attr->tclass", domain.tclass, asked.tclass);
     allow_up_to("domain_attr->resource_mgmt", raw(asked.resource_mgmt), FI_RM_ENABLED);
     allow_up_to("domain_attr->cq_data_size", asked.cq_data_size, domain.cq_data_size);
     allow_up_to("domain_attr->cq_cnt", asked.cq_cnt, domain.cq_cnt);

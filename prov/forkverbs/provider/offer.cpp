@@ -110,17 +110,7 @@ Answer<Offer> dgram_offer(const Port& port, const Settings& chosen) {
   return offer;
 }
 
-Answer<Offer> rdm_offer(const Port& port) {
-  if (port.quirks.crashes_on_srq_flush) {
-    return FV_REFUSE(
-        "this driver crashes when a connection on a shared receive queue fails: use rdma-core 64 or later, or "
-        "FI_PROVIDER=\"forkverbs;ofi_rxm\"");
-  }
-  if (port.is_iwarp || port.device.max_srq <= 0) {
-    return FV_REFUSE(
-        "native RDM needs %s: use FI_PROVIDER=\"forkverbs;ofi_rxm\"",
-        port.is_iwarp ? "RNR retries, which iWARP lacks" : "a device with shared receive queues");
-  }
+Offer rdm_offer(const Port& port) noexcept {
   Offer offer = common_offer(port, FI_EP_RDM);
   offer.max_tx_size = offer.max_rx_size = protocol::max_transmits;
   offer.max_tx_iov = offer.max_rx_iov = protocol::max_parts;
@@ -149,8 +139,10 @@ Answer<Offer> rdm_offer(const Port& port) {
   all.domain.mr_mode = key_modes;
   all.domain.mr_key_size = all.domain.cq_data_size = sizeof(uint64_t);
   all.domain.cntr_cnt = all.domain.cq_cnt;
-  all.domain.ep_cnt = all.domain.tx_ctx_cnt = all.domain.rx_ctx_cnt =
-      std::min(all.domain.ep_cnt, count(port.device.max_srq));
+  if (port.device.max_srq > 0 && !port.is_iwarp) {
+    all.domain.ep_cnt = all.domain.tx_ctx_cnt = all.domain.rx_ctx_cnt =
+        std::min(all.domain.ep_cnt, count(port.device.max_srq));
+  }
   return offer;
 }
 

@@ -41,6 +41,13 @@ constexpr std::array numbers{
            "Default bytes sent inline, which is the inject size of MSG and DGRAM endpoints"},
     Number{"min_rnr_timer", &Settings::min_rnr_timer, 0, 31,
            "InfiniBand code for the wait before a send that found no receive is tried again"},
+    Number{"dscp_best_effort", &Settings::dscp_best_effort, 0, 63, "DSCP of FI_TC_BEST_EFFORT"},
+    Number{"dscp_low_latency", &Settings::dscp_low_latency, 0, 63, "DSCP of FI_TC_LOW_LATENCY"},
+    Number{"dscp_dedicated_access", &Settings::dscp_dedicated_access, 0, 63,
+           "DSCP of FI_TC_DEDICATED_ACCESS"},
+    Number{"dscp_bulk_data", &Settings::dscp_bulk_data, 0, 63, "DSCP of FI_TC_BULK_DATA"},
+    Number{"dscp_scavenger", &Settings::dscp_scavenger, 0, 63, "DSCP of FI_TC_SCAVENGER"},
+    Number{"dscp_network_ctrl", &Settings::dscp_network_ctrl, 0, 63, "DSCP of FI_TC_NETWORK_CTRL"},
     Number{"peer_timeout", &Settings::peer_timeout, 1, 86400,
            "Seconds for which RDM tries to connect to a silent host; MSG probes at a quarter of it"},
     Number{"close_timeout", &Settings::close_timeout, 1, 86400,
@@ -81,7 +88,8 @@ std::string range_of(const Number& number) {
 
 std::string default_of(const Number& number) {
   const size_t value = defaults.*number.field;
-  return value == SIZE_MAX ? "no limit" : formatted("%zu", value);
+  if (value != SIZE_MAX) return formatted("%zu", value);
+  return number.most == SIZE_MAX ? "no limit" : "the system's";
 }
 
 class Reader {

@@ -9,6 +9,7 @@
 #include "memory/fork_policy.hpp"
 #include "process/cancellation.hpp"
 #include "process/epoch.hpp"
+#include "process/library_start.hpp"
 #include "provider/abi.hpp"
 #include "provider/getinfo.hpp"
 #include "provider/parameters.hpp"
@@ -27,6 +28,7 @@ constinit Role role;
 int getinfo_entry(uint32_t version, const char* node, const char* service, uint64_t flags,
                   const fi_info* hints, fi_info** result) noexcept {
   const process::NoCancellation guard;
+  process::note_library_started();
   auto list = catching([&] { return get_info(node, service, Hints{version, flags, hints}, role); });
   *result = list ? list->release() : nullptr;
   return list ? 0 : list.error();
@@ -94,6 +96,7 @@ fi_provider* start(Name name) noexcept {
   // That first use must not be the one that reports that memory has run out.
   static_cast<void>(std::current_exception());
 
+  process::note_library_starting();
   process::current_epoch();
   set_log_provider(&registration);
   const int error = catching([] {

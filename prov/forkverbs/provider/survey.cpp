@@ -13,6 +13,7 @@
 #include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
+#include "memory/fork_policy.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "transport/verbs/cm.hpp"
@@ -129,6 +130,7 @@ class Surveyor {
   explicit Surveyor(Memory& memory) noexcept : memory_{memory} {}
 
   void run() {
+    memory::prepare_for_drivers();
     find_interfaces();
     const std::vector<std::string> present = verbs::Device::names();
     const std::vector<std::string> chosen = filter_names(present, settings.device_name.data());

@@ -2,6 +2,7 @@
 #include "rdm/endpoint.hpp"
 
 #include "base/settings.hpp"
+#include "core/traffic_class.hpp"
 #include "memory/address_space.hpp"
 
 namespace forkverbs::rdm {
@@ -68,6 +69,7 @@ Status Endpoint::build() {
   worker_.reset();
   let_go_of_regions();
   auto worker = std::make_unique<protocol::native::Worker>(domain(), reporter_, inbox_);
+  worker->transport().set_type_of_service(core::type_of_service(info()));
   FV_TRY(worker->open(address_));
   worker_ = std::move(worker);
   return is_enabled_ ? start() : Status{};

@@ -141,6 +141,8 @@ concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, S
   // Sets receive buffers aside, if `count` more would be left over. Only that many frames may be sent to us.
   { channel.reserve(count, count) } -> std::same_as<bool>;
   channel.unreserve(count);
+  // The most that one channel can have set aside.
+  { channel.reserve_limit() } -> std::same_as<size_t>;
 
   // A request that is turned down changes nothing, and Events::on_room follows.
   { channel.send(bytes, body, cookie, options) } -> std::same_as<bool>;
@@ -197,6 +199,8 @@ concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&
     requires(T transport, typename T::Channel channel, SocketAddress address,
              Events<typename T::Channel>& events, Handshake<typename T::Channel>& handshake, int number) {
+  // For the packets of its connections. Call it before open().
+  transport.set_type_of_service(std::nullopt);
   { transport.open(address, events, handshake) } -> std::same_as<Status>;
   { transport.bind(address) } -> std::same_as<Status>;
   { transport.listen() } -> std::same_as<Status>;
@@ -207,6 +211,8 @@ concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
   { transport.now() } -> std::same_as<Milliseconds>;
   { transport.random() } -> std::same_as<Result<uint64_t>>;
   transport.schedule_tick();
+  // Sends what SendOptions::more has kept back.
+  transport.flush();
   // Until there is work, after prepare_to_sleep(), or for at most so many milliseconds.
   transport.sleep(number);
   // Closes every channel at once, with this error.

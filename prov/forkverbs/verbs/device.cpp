@@ -2,7 +2,11 @@
 #include "verbs/device.hpp"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <climits>
+#include <cstring>
 #include <map>
 #include <span>
 
@@ -83,6 +87,18 @@ std::vector<std::string> Device::names() {
   std::vector<std::string> names;
   for (ibv_device* device : list.devices()) names.emplace_back(ibv_get_device_name(device));
   return names;
+}
+
+bool Device::any_allocates_its_queues() noexcept {
+  const process::RdmaCoreSection section;
+  const DeviceList list;
+  return std::ranges::any_of(list.devices(), [](const ibv_device* device) {
+    std::array<char, PATH_MAX> link{};
+    std::array<char, PATH_MAX> driver{};
+    std::snprintf(link.data(), link.size(), "%s/device/driver", device->ibdev_path);
+    return readlink(link.data(), driver.data(), driver.size() - 1) < 0 ||
+           std::strstr(driver.data(), "/mlx5") == nullptr;
+  });
 }
 
 Device::~Device() {

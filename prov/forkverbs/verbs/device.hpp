@@ -38,6 +38,9 @@ class Device {
   // May throw std::bad_alloc.
   static std::vector<std::string> names();
 
+  // Whether some device has a driver other than mlx5, which alone lets us supply the memory of its queues.
+  static bool any_allocates_its_queues() noexcept;
+
   Device(std::string_view name, Context context) : name_{name}, context_{std::move(context)} {}
   ~Device();
 

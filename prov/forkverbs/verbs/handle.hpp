@@ -3,12 +3,14 @@
 
 #include <infiniband/verbs.h>
 
+#include <optional>
 #include <type_traits>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/result.hpp"
 #include "process/device_mappings.hpp"
+#include "process/fresh_addresses.hpp"
 #include "process/locks.hpp"
 #include "process/per_process.hpp"
 
@@ -74,8 +76,11 @@ template <class Create>
 Result<Handle<T, destroy>> Handle<T, destroy>::make(const char* what, Create create) noexcept {
   const process::RdmaCoreSection section;
   if constexpr (may_map) process::note_foreign_mappings();
+  std::optional<process::FreshAddresses> fresh_addresses;
+  if constexpr (may_map) fresh_addresses.emplace();
   errno = 0;
   T* object = create();
+  fresh_addresses.reset();
   if constexpr (may_map) process::claim_new_mappings(object);
   if (object == nullptr) return report_failure(what, errno != 0 ? errno : ENOMEM);
   return Handle{object};

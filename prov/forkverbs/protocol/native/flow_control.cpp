@@ -44,6 +44,11 @@ void Flow::control_received(uint8_t flags) noexcept {
   if ((flags & wire::recall_flag) != 0) is_recalled_ = has_news_ = true;
 }
 
+uint32_t CreditPool::headroom(Connection& connection) noexcept {
+  const size_t most = std::min<size_t>(max_window, connection.channel().reserve_limit());
+  return static_cast<uint32_t>(most) - connection.flow().window();
+}
+
 uint32_t CreditPool::lend(Connection& connection, uint32_t wanted) noexcept {
   // Where no more can be pinned, loans must leave buffers for new connections.
   constexpr size_t left_over = size_t{16} * wire::min_window;
@@ -59,14 +64,12 @@ bool CreditPool::open(Connection& connection) noexcept {
   if (!connection.channel().reserve(wire::min_window, 0)) return false;
   connection.flow().widen(wire::min_window);
   // The first peers can send a burst before we have had a chance to lend. Half the pool is kept for growth.
-  lend(connection,
-       std::min(max_window - wire::min_window, (capacity / 2 - std::min(lent_, capacity / 2)) / 4));
+  lend(connection, std::min(headroom(connection), (capacity / 2 - std::min(lent_, capacity / 2)) / 4));
   return true;
 }
 
 void CreditPool::grow(Connection& connection) noexcept {
-  const uint32_t window = connection.flow().window();
-  const uint32_t wanted = std::min(window, max_window - window);
+  const uint32_t wanted = std::min(connection.flow().window(), headroom(connection));
   if (wanted == 0 || connection.channel().state() != transport::State::established) return;
   if (lend(connection, wanted) == wanted) return;
   recall_ticks_ = 2;

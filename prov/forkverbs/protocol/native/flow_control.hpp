@@ -102,6 +102,7 @@ class CreditPool {
   static constexpr uint32_t max_window = 64;
   static constexpr uint32_t capacity = 512;
 
+  static uint32_t headroom(Connection& connection) noexcept;
   uint32_t lend(Connection& connection, uint32_t wanted) noexcept;
 
   uint32_t lent_ = 0;

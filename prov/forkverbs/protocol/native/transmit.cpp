@@ -55,6 +55,8 @@ ssize_t Worker::launch(const Result<Transmit*>& created) noexcept {
   } else {
     connector_.connect(peer);
   }
+  // Frames that FI_MORE kept back must not wait with it.
+  transport_.flush();
   return 0;
 }
 

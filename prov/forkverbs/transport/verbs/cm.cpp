@@ -7,6 +7,25 @@ namespace forkverbs::transport {
 namespace {
 
 constexpr int resolve_timeout_ms = 2000;
+// When a large job starts, the subnet administrator can be minutes behind.
+constexpr int longest_route_timeout_ms = 128'000;
+
+// A path as the subnet administrator sends it.
+ibv_path_record packed(const ibv_sa_path_rec& path) noexcept {
+  constexpr unsigned exactly = 2U << 6U;
+  return {.dgid = path.dgid,
+          .sgid = path.sgid,
+          .dlid = path.dlid,
+          .slid = path.slid,
+          .flowlabel_hoplimit = htobe32(be32toh(path.flow_label) << 8U | path.hop_limit),
+          .tclass = path.traffic_class,
+          .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE | 1,
+          .pkey = path.pkey,
+          .qosclass_sl = htobe16(path.sl),
+          .mtu = static_cast<uint8_t>(exactly | path.mtu),
+          .rate = static_cast<uint8_t>(exactly | path.rate),
+          .packetlifetime = static_cast<uint8_t>(exactly | path.packet_life_time)};
+}
 
 SocketAddress address_at(const sockaddr* address) noexcept {
   return SocketAddress::from(address).value_or(SocketAddress{});
@@ -91,9 +110,44 @@ Status CmId::resolve_address(const SocketAddress& source, const SocketAddress& d
   });
 }
 
+// On InfiniBand and RoCE, librdmacm first asks ibacm, over one socket that every child would share. The
+// kernel asks ibacm too, so nothing is lost by showing librdmacm a device of neither kind for this call.
 Status CmId::resolve_route() noexcept {
-  return verbs::control_call("resolve the route",
-                             [&] { return rdma_resolve_route(get(), resolve_timeout_ms); });
+  route_timeout_ms_ = std::max(resolve_timeout_ms, 2 * route_timeout_ms_);
+  return verbs::control_call("resolve the route", [&] {
+    ibv_device device{.transport_type = IBV_TRANSPORT_UNKNOWN};
+    ibv_context context{.device = &device};
+    ibv_context* real = std::exchange(id_->verbs, &context);
+    const int result = rdma_resolve_route(get(), route_timeout_ms_);
+    id_->verbs = real;
+    return result;
+  });
+}
+
+Status CmId::resolve_route_like(const CmId& resolved) noexcept {
+  const rdma_route& route = resolved.get()->route;
+  // RoCE has no LIDs, and its routes cost no query.
+  if (route.num_paths == 0 || route.path_rec->dlid == 0) return resolve_route();
+  ibv_path_data path{.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
+                     .path = packed(*route.path_rec)};
+  return verbs::control_call("reuse a route", [&] {
+    return rdma_set_option(get(), RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof path);
+  });
+}
+
+Status CmId::retry_route(const CmEvent& failure) noexcept {
+  if (failure.status != -ETIMEDOUT) return fail(failure.error());
+  if (route_timeout_ms_ < longest_route_timeout_ms) return resolve_route();
+  FV_WARN(FI_LOG_EP_CTRL, "no path to %s came in four minutes: check the subnet manager",
+          peer_address().text().data());
+  return fail(FI_ETIMEDOUT);
+}
+
+Status CmId::set_type_of_service(std::optional<uint8_t> type) noexcept {
+  if (!type) return {};
+  return verbs::control_call("set the traffic class", [&] {
+    return rdma_set_option(get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &*type, sizeof *type);
+  });
 }
 
 Status CmId::reject(PrivateData data) noexcept {
@@ -119,7 +173,6 @@ int CmEvent::error() const noexcept {
     case RDMA_CM_EVENT_REJECTED: return FI_ECONNREFUSED;
     case RDMA_CM_EVENT_DISCONNECTED: return FI_ECONNRESET;
     case RDMA_CM_EVENT_DEVICE_REMOVAL: return FI_ENODEV;
-    case RDMA_CM_EVENT_ADDR_CHANGE: return FI_EADDRNOTAVAIL;
     case RDMA_CM_EVENT_ADDR_ERROR:
     case RDMA_CM_EVENT_ROUTE_ERROR: return FI_EHOSTUNREACH;
     default: return status < 0 ? -status : FI_ECONNABORTED;

@@ -23,6 +23,7 @@ using PrivateData = std::span<const std::byte>;
 void anchor_device(std::string_view name, const SocketAddress& address) noexcept;
 
 class CmChannel;
+struct CmEvent;
 
 // Destroy it before its channel.
 class CmId {
@@ -44,6 +45,14 @@ class CmId {
   // Each ends in an event. `source` may be empty.
   Status resolve_address(const SocketAddress& source, const SocketAddress& destination) noexcept;
   Status resolve_route() noexcept;
+  // The same for a second id to the same host, which takes the first's InfiniBand path without a new query.
+  Status resolve_route_like(const CmId& resolved) noexcept;
+  // After a route error: asks again with a longer time-out, if the subnet administrator was merely slow.
+  Status retry_route(const CmEvent& failure) noexcept;
+  bool has_asked_for_route() const noexcept { return route_timeout_ms_ != 0; }
+
+  // Before the route is resolved, or before listening. Without one, the system's default stays.
+  Status set_type_of_service(std::optional<uint8_t> type) noexcept;
 
   Status reject(PrivateData data) noexcept;
 
@@ -55,6 +64,7 @@ class CmId {
 
  private:
   verbs::Handle<rdma_cm_id, rdma_destroy_id> id_;
+  int route_timeout_ms_ = 0;
 };
 
 // A copy of an event that is already acknowledged, so handling it may destroy the id.

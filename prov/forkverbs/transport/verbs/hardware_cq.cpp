@@ -29,22 +29,18 @@ Status HardwareCq::create(core::Domain& domain, size_t entries, bool with_fd, in
   return {};
 }
 
-void HardwareCq::grow(size_t entries) noexcept {
-  if (entries <= capacity()) return;
-  if (const size_t size = std::min(std::bit_ceil(entries + 1) - 1, limit_); size > capacity()) {
+bool HardwareCq::make_room(size_t entries) noexcept {
+  if (entries > capacity() && entries <= limit_) {
+    const size_t size = std::min(std::bit_ceil(entries + 1) - 1, limit_);
     const process::RdmaCoreSection section;
     process::note_foreign_mappings();
     // A shortage of memory may pass.
-    if (const int error = ibv_resize_cq(get(), static_cast<int>(size)); error != 0 && error != ENOMEM)
-      limit_ = capacity();
+    if (const process::FreshAddresses fresh_addresses;
+        const int error = ibv_resize_cq(get(), static_cast<int>(size)))
+      limit_ = error == ENOMEM ? limit_ : capacity();
     process::claim_new_mappings(get());
   }
-  if (entries <= capacity() || std::exchange(has_warned_, true)) return;
-  FV_WARN(
-      FI_LOG_CQ,
-      "a completion queue cannot grow beyond %zu entries, and may overrun if all its connections are busy at once: "
-      "spread the peers over more endpoints",
-      capacity());
+  return entries <= capacity();
 }
 
 void HardwareCq::arm() noexcept {

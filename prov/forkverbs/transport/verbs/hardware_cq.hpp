@@ -22,8 +22,8 @@ class HardwareCq {
   int fd() const noexcept { return fd_.get(); }
   const verbs::AsyncMarks& marks() const noexcept { return marks_; }
 
-  // Tries to hold `entries`, within the device's limit. Not every driver can.
-  void grow(size_t entries) noexcept;
+  // Whether it holds `entries`, if need be after growing. Not every driver can resize a queue.
+  bool make_room(size_t entries) noexcept;
 
   // Makes the descriptor readable at the next completion, and not before. Poll once more after this.
   void arm() noexcept;
@@ -34,7 +34,6 @@ class HardwareCq {
   process::Descriptor fd_{process::Descriptor::Kind::borrowed};
   verbs::Cq cq_;
   size_t limit_ = 0;
-  bool has_warned_ = false;
 };
 
 }  // namespace forkverbs::transport

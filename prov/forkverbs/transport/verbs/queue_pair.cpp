@@ -75,7 +75,26 @@ Status QueuePair::advance(const CmId& id, ibv_qp_state state) noexcept {
                              [&] { return ibv_modify_qp(get(), &attributes, mask & user_attribute_mask); });
 }
 
+void QueuePair::offer_options(const CmId& id) noexcept {
+  const process::RdmaCoreSection section;
+  ibv_ece ours{};
+  if (ibv_query_ece(get(), &ours) == 0 && ours.vendor_id != 0) rdma_set_local_ece(id.get(), &ours);
+}
+
+Status QueuePair::take_options(const CmId& id) noexcept {
+  return verbs::control_call("agree on the connection's options", [&] {
+    ibv_ece ours{};
+    ibv_ece theirs{};
+    if (ibv_query_ece(get(), &ours) != 0 || ours.vendor_id == 0) return 0;
+    rdma_get_remote_ece(id.get(), &theirs);
+    ours.options = theirs.vendor_id == ours.vendor_id ? theirs.options : 0;
+    const int result = ibv_set_ece(get(), &ours);
+    return result == EOPNOTSUPP ? 0 : result;
+  });
+}
+
 Status QueuePair::make_ready(const CmId& id) noexcept {
+  FV_TRY(take_options(id));
   // The access rights are known only now, and are set in the initial state.
   FV_TRY(advance(id, IBV_QPS_INIT));
   FV_TRY(advance(id, IBV_QPS_RTR));
@@ -96,6 +115,7 @@ rdma_conn_param QueuePair::parameters(PrivateData data) const noexcept {
 
 Status QueuePair::connect(CmId& id, PrivateData data) noexcept {
   FV_TRY(initialize(id));
+  offer_options(id);
   rdma_conn_param offer = parameters(data);
   return verbs::control_call("connect", [&] { return rdma_connect(id.get(), &offer); });
 }
@@ -109,6 +129,7 @@ Status QueuePair::accept(CmId& id, const rdma_conn_param& request, PrivateData d
   incoming_reads_ = std::min(incoming_reads_, request.responder_resources);
   outgoing_reads_ = std::min(outgoing_reads_, request.initiator_depth);
   FV_TRY(make_ready(id));
+  offer_options(id);
   rdma_conn_param answer = parameters(data);
   return verbs::control_call("accept", [&] { return rdma_accept(id.get(), &answer); });
 }

@@ -51,6 +51,10 @@ class QueuePair {
   rdma_conn_param parameters(PrivateData data) const noexcept;
   Status advance(const CmId& id, ibv_qp_state state) noexcept;
   Status make_ready(const CmId& id) noexcept;
+  // Enhanced connection establishment, by which two NICs of one vendor agree on options of their own, such as
+  // selective repeat.
+  void offer_options(const CmId& id) noexcept;
+  Status take_options(const CmId& id) noexcept;
 
   verbs::AsyncMarks marks_;
   verbs::Qp qp_;

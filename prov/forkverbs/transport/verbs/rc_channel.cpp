@@ -4,11 +4,6 @@
 #include "transport/verbs/rc_transport.hpp"
 
 namespace forkverbs::transport {
-namespace {
-
-constexpr size_t loan = SendRing::depth - SendRing::own_share;
-
-}  // namespace
 
 bool Doorbell::defer(RcChannel& channel, const ibv_send_wr& request) noexcept {
   if (count_ == deferred_.size()) return false;
@@ -36,7 +31,9 @@ void Doorbell::ring() noexcept {
 }
 
 RcChannel::RcChannel(RcTransport& transport) noexcept
-    : transport_{transport}, doorbell_{transport.doorbell_} {
+    : is_iwarp_{transport.domain_.device().is_iwarp()},
+      transport_{transport},
+      doorbell_{transport.doorbell_} {
   ++transport.channel_count_;
   transport.watch(*this);
 }
@@ -59,11 +56,11 @@ bool RcChannel::make_ready() noexcept {
 
 bool RcChannel::borrow_room() noexcept {
   needs_attention_ = true;
-  if (allowance_ != SendRing::own_share || transport_.spare_completions_ < loan) {
+  if (allowance_ != SendRing::own_share || transport_.spare_completions_ < SendRing::loan) {
     is_blocked_ = true;
     return false;
   }
-  transport_.spare_completions_ -= loan;
+  transport_.spare_completions_ -= SendRing::loan;
   allowance_ = SendRing::depth;
   return true;
 }
@@ -71,7 +68,7 @@ bool RcChannel::borrow_room() noexcept {
 void RcChannel::return_room() noexcept {
   if (allowance_ == SendRing::depth && ring_.size() < SendRing::own_share) {
     allowance_ = SendRing::own_share;
-    transport_.spare_completions_ += loan;
+    transport_.spare_completions_ += SendRing::loan;
   }
   needs_attention_ = allowance_ == SendRing::depth || is_broken_;
 }
@@ -89,7 +86,44 @@ BouncePool::Buffer* RcChannel::take_buffer(const iovec& destination) noexcept {
   ++bounce_buffers_;
   BouncePool::Buffer& buffer = transport_.bounce_pool_.take();
   buffer.destination = destination;
-  return &buffer;
+  if (!is_iwarp_ || destination.iov_len == 0 || open_sink(buffer)) [[likely]]
+    return &buffer;
+  release(buffer, false);
+  // The ping's completion has the owner try again.
+  is_blocked_ = needs_attention_ = true;
+  ping();
+  return nullptr;
+}
+
+// iWARP answers a read with a write, so the peer needs a right to the buffer, for this read alone.
+bool RcChannel::open_sink(BouncePool::Buffer& buffer) noexcept {
+  auto lease = transport_.domain_.cache().add(*memory::Range::of(buffer.data, buffer.destination.iov_len),
+                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+                                              memory::Cache::Keep::never);
+  if (lease) buffer.sink = std::move(*lease);
+  return lease.has_value();
+}
+
+// On iWARP a send or a write completes once TCP has taken it. Only the answer to a later read shows that the
+// peer has it, so the chain's one completion is a read's.
+void RcChannel::post_with_acknowledgement(ibv_send_wr& first) noexcept {
+  ibv_send_wr* last = &first;
+  for (; last->next != nullptr; last = last->next) last->send_flags &= ~IBV_SEND_SIGNALED;
+  ibv_send_wr read{.wr_id = last->wr_id, .opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED};
+  if (last->opcode != IBV_WR_RDMA_READ) {
+    last->send_flags &= ~IBV_SEND_SIGNALED;
+    last = last->next = &read;
+  }
+  // A read has exactly one part, and some devices refuse a key of zero even for no bytes.
+  const BouncePool::Buffer& any = transport_.bounce_pool_.any();
+  ibv_sge nothing = part_at(any.data, 0, any.key);
+  if (last->num_sge == 0) {
+    last->sg_list = &nothing;
+    last->num_sge = 1;
+    last->wr.rdma.rkey = 1;
+  }
+  post_chain(first);
+  transport_.watch(*this);
 }
 
 bool RcChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept {
@@ -159,16 +193,17 @@ bool RcChannel::expose(RcBuffers& buffers) noexcept {
   return true;
 }
 
-// An empty write, which the peer's NIC acknowledges with no help from its process. A full ring needs none
+// An empty write or read, which the peer's NIC answers with no help from its process. A full ring needs none
 // to find a dead host, and it has one entry more for this.
 void RcChannel::ping() noexcept {
   if (ring_.size() > allowance_ || is_broken_) return;
-  ibv_send_wr request{.opcode = IBV_WR_RDMA_WRITE};
+  ibv_send_wr request{.opcode = is_iwarp_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE};
   ring_.push(request, {}, nullptr, true);
   post(request);
 }
 
 void RcChannel::release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
+  buffer.sink.reset();
   const iovec& to = buffer.destination;
   if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer.data, to.iov_len);
   transport_.bounce_pool_.release(buffer);
@@ -192,15 +227,21 @@ void RcChannel::close(int error) noexcept {
   if (!will_be_idle()) ping();
   qp_.disconnect(id_);
   id_ = {};
-  probe_ = {};
-  if (std::exchange(allowance_, 0) == SendRing::depth) transport_.spare_completions_ += loan;
+  end_probe();
+  has_loan_ = std::exchange(allowance_, 0) == SendRing::depth;
   state_ = State::closing;
   error_ = error;
   silent_ticks_ = 0;
   transport_.begin_closing(*this);
 }
 
+void RcChannel::end_probe() noexcept {
+  probe_ = {};
+  probe_qp_.destroy();
+}
+
 void RcChannel::destroy_queue_pair() noexcept {
+  end_probe();
   windows_.end_all();
   qp_.destroy();
   close_step_ = CloseStep::destroyed;

@@ -10,6 +10,7 @@
 namespace forkverbs::transport {
 
 class RcTransport;
+struct CqShard;
 
 // A channel's work requests, oldest first. They finish in order, so one completion retires all before it.
 class SendRing {
@@ -18,6 +19,7 @@ class SendRing {
   // What a channel may always have posted. It borrows the rest from the room in the hardware CQ, because a
   // failure completes every request, signalled or not.
   static constexpr uint32_t own_share = 24;
+  static constexpr uint32_t loan = depth - own_share;
 
   struct Entry {
     Cookie cookie;
@@ -29,6 +31,8 @@ class SendRing {
   void signal_all() noexcept { signal_interval_ = 1; }
   uint32_t size() const noexcept { return tail_ - head_; }
   bool empty() const noexcept { return head_ == tail_; }
+  // Changes whenever a request finishes.
+  uint32_t finished() const noexcept { return head_; }
   bool ends_with_signal() const noexcept { return unsignalled_ == 0; }
 
   // Records a request that is about to be posted, and signals it if that is wanted or due.
@@ -106,6 +110,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   int error() const noexcept { return error_; }
   bool reserve(size_t count, size_t left_over) noexcept;
   void unreserve(size_t count) noexcept;
+  size_t reserve_limit() const noexcept { return pool_->reserve_limit(); }
 
   size_t inline_limit() const noexcept { return inline_limit_; }
   bool has_room() const noexcept { return ring_.size() < allowance_; }
@@ -166,6 +171,10 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
     post_now(request);
   }
   [[gnu::always_inline]] void post_now(ibv_send_wr& first) noexcept {
+    is_iwarp_ ? post_with_acknowledgement(first) : post_chain(first);
+  }
+  [[gnu::cold]] void post_with_acknowledgement(ibv_send_wr& first) noexcept;
+  [[gnu::always_inline]] void post_chain(ibv_send_wr& first) noexcept {
     ibv_send_wr* refused;
     if (const int result = ibv_post_send(qp_.get(), &first, &refused); result != 0) [[unlikely]]
       mark_broken(result);
@@ -179,6 +188,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   void return_room() noexcept;
   bool find_buffer() noexcept;
   BouncePool::Buffer* take_buffer(const iovec& destination) noexcept;
+  bool open_sink(BouncePool::Buffer& buffer) noexcept;
   // Takes the oldest request off the ring.
   Cookie retire(bool succeeded) noexcept {
     const auto [cookie, buffer] = ring_.oldest();
@@ -188,18 +198,22 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   }
   void release(BouncePool::Buffer& buffer, bool succeeded) noexcept;
   void destroy_queue_pair() noexcept;
+  void end_probe() noexcept;
 
   uint32_t qp_number_ = 0;
   uint32_t inline_limit_ = 0;
   uint32_t allowance_ = 0;
   State state_ = State::resolving;
   CloseStep close_step_ = CloseStep::flushing;
+  bool is_iwarp_;
   // A request was turned down, and the owner waits for Events::on_room.
   bool is_blocked_ = false;
   // A post failed, so the ring no longer says what the device has.
   bool is_broken_ = false;
   // A completion has more to do than retire its request: the channel is blocked or broken, or has a loan.
   bool needs_attention_ = false;
+  // It was closed with a loan, which its flush still needs.
+  bool has_loan_ = false;
   int error_ = 0;
   size_t longest_rdma_ = 0;
   size_t bounce_buffers_ = 0;
@@ -207,15 +221,20 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
 
   RcTransport& transport_;
   Doorbell& doorbell_;
+  CqShard* shard_ = nullptr;
   ReceivePool* pool_ = nullptr;
+  std::unique_ptr<ReceivePool> own_pool_;
   SocketAddress remote_;
   CmId id_;
   QueuePair qp_;
   Windows windows_;
 
-  // Ticks without a sign of life while connecting, or since closing began.
+  // Ticks without a sign of life, or since closing began.
   unsigned silent_ticks_ = 0;
+  uint32_t finished_at_last_tick_ = 0;
   bool host_answered_ = false;
+  // iWARP connects only real queue pairs.
+  QueuePair probe_qp_;
   CmId probe_;
   EventOwner own_events_{this, false};
   EventOwner probe_events_{this, true};
@@ -234,7 +253,7 @@ inline std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie,
     buffer = take_buffer({rdma.local.iov_base, rdma.writes ? 0 : length});
     if (buffer == nullptr) return std::nullopt;
     if (rdma.writes) std::memcpy(buffer->data, rdma.local.iov_base, length);
-    part = part_at(buffer->data, length, buffer->key);
+    part = part_at(buffer->data, length, buffer->sink ? buffer->sink.get()->lkey : buffer->key);
   }
   ibv_send_wr request;
   // Some devices take a part of no bytes to mean 2 GiB, and irdma looks at the first even if there is none.

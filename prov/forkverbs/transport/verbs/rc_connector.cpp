@@ -5,6 +5,22 @@
 #include "transport/verbs/rc_transport.hpp"
 
 namespace forkverbs::transport {
+namespace {
+
+// The kernel reads the first two bytes of an AF_IB request as versions. Zeros ask for no IP interface.
+size_t request_prefix(const SocketAddress& address) noexcept {
+  return address.family() == AF_IB ? 2 : 0;
+}
+
+// The InfiniBand CM has a reason of its own for that. Others pass, such as a full backlog or a stale queue
+// pair number.
+bool means_nobody_listens(const CmEvent& rejection) noexcept {
+  constexpr int invalid_service_id = 8;
+  return rejection.status == invalid_service_id ||
+         (rejection.status == -ECONNREFUSED && rejection.data().empty());
+}
+
+}  // namespace
 
 Status RcConnector::open(Handshake<RcChannel>& handshake) noexcept {
   handshake_ = &handshake;
@@ -14,6 +30,7 @@ Status RcConnector::open(Handshake<RcChannel>& handshake) noexcept {
 Status RcConnector::bind(const SocketAddress& address) noexcept {
   CmId listener;
   FV_TRY_ASSIGN(listener, CmId::create(events_, nullptr, address.family()));
+  FV_TRY(listener.set_type_of_service(type_of_service_));
   FV_TRY(listener.bind(address));
   if (!listener.device_name().empty() && listener.device_name() != domain_.device().name()) {
     FV_WARN(FI_LOG_EP_CTRL, "%s is not an address of %s: take both from one fi_info", address.text().data(),
@@ -36,6 +53,7 @@ Status RcConnector::listen() noexcept {
 Status RcConnector::start_resolving(CmId& id, RcChannel::EventOwner& owner,
                                     const SocketAddress& to) noexcept {
   FV_TRY_ASSIGN(id, CmId::create(events_, &owner, to.family()));
+  FV_TRY(id.set_type_of_service(type_of_service_));
   transport_.expect_events();
   return id.resolve_address(address_.with_port(0), to);
 }
@@ -56,7 +74,9 @@ Result<Greeting> RcConnector::prepare(RcChannel& channel) noexcept {
   if (longest_rdma_ == 0) {
     ibv_port_attr port{};
     FV_TRY_ASSIGN(port, device.query_port(channel.id_.get()->port_num));
-    longest_rdma_ = std::clamp<size_t>(port.max_msg_sz, rc_frame_size, size_t{1} << 30);
+    // On iWARP each request must finish within the peer timeout.
+    longest_rdma_ =
+        std::clamp<size_t>(port.max_msg_sz, rc_frame_size, size_t{1} << (device.is_iwarp() ? 22 : 30));
   }
   channel.longest_rdma_ = longest_rdma_;
   FV_TRY(transport_.create_queue_pair(channel));
@@ -67,20 +87,26 @@ Status RcConnector::ask(RcChannel& channel) noexcept {
   Greeting hello;
   FV_TRY_ASSIGN(hello, prepare(channel));
   channel.state_ = State::asking;
-  return channel.qp_.connect(channel.id_, hello.view());
+  channel.silent_ticks_ = 0;
+  const size_t prefix = request_prefix(channel.remote_);
+  std::array<std::byte, 2 + sizeof hello.bytes> request{};
+  std::ranges::copy(hello.view(), request.begin() + prefix);
+  return channel.qp_.connect(channel.id_, {request.data(), prefix + hello.size});
 }
 
 Status RcConnector::finish_asking(RcChannel& channel, const CmEvent& event) noexcept {
   FV_TRY(handshake_->on_answer(channel, event.data()));
-  FV_TRY(channel.qp_.finish_connect(channel.id_));
+  if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) FV_TRY(channel.qp_.finish_connect(channel.id_));
   establish(channel);
+  // On iWARP, the side that accepted may send only after it has heard from this one.
+  if (channel.is_iwarp_ && channel.state_ == State::established && channel.is_idle()) channel.ping();
   return {};
 }
 
 void RcConnector::establish(RcChannel& channel) noexcept {
   channel.state_ = State::established;
   channel.silent_ticks_ = 0;
-  channel.probe_ = {};
+  channel.end_probe();
   channel.allowance_ = SendRing::own_share;
   handshake_->on_established(channel);
 }
@@ -108,9 +134,10 @@ void RcConnector::handle_events() noexcept {
 }
 
 void RcConnector::handle_request(CmEvent& event) noexcept {
-  const SocketAddress caller = event.request.peer_address();
+  const SocketAddress caller = event.request.peer_address().with_service_of(address_);
+  const Bytes hello = event.data().subspan(std::min(request_prefix(caller), event.data().size()));
   Greeting refusal;
-  RcChannel* channel = handshake_->on_request(caller, event.data(), refusal);
+  RcChannel* channel = handshake_->on_request(caller, hello, refusal);
   if (channel == nullptr) {
     const process::RdmaCoreSection section;
     // It fails if the caller has withdrawn, which is no fault. Destroying the id rejects it anyway.
@@ -121,28 +148,34 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
   channel->id_ = std::move(event.request);
   channel->id_.set_owner(&channel->own_events_);
   channel->state_ = State::accepting;
-  const Status status = prepare(*channel).and_then([&](const Greeting& hello) {
-    return channel->qp_.accept(channel->id_, event.parameters, hello.view());
+  const Status status = prepare(*channel).and_then([&](const Greeting& answer) {
+    return channel->qp_.accept(channel->id_, event.parameters, answer.view());
   });
   if (!status) report(*channel, {.error = -status.error()});
 }
 
 void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event) noexcept {
-  // The InfiniBand CM's reason for rejecting a request to a port that nobody listens on. The others pass,
-  // such as a full backlog or a stale queue pair number.
-  constexpr int nobody_listens = 8;
   Status status;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED: status = channel.id_.resolve_route(); break;
+    case RDMA_CM_EVENT_ROUTE_ERROR:
+      if (event.status != -ETIMEDOUT) return report(channel, {.error = event.error()});
+      status = channel.id_.retry_route(event);
+      break;
     case RDMA_CM_EVENT_ROUTE_RESOLVED: status = ask(channel); break;
     case RDMA_CM_EVENT_CONNECT_RESPONSE: status = finish_asking(channel, event); break;
     case RDMA_CM_EVENT_ESTABLISHED:
       // Its first frame may have come sooner.
       if (channel.state_ == State::accepting) establish(channel);
+      // iWARP has no separate response.
+      else if (channel.state_ == State::asking)
+        status = finish_asking(channel, event);
       break;
+    // A bond has failed over. A connection that does not survive that fails by itself.
+    case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: break;
     case RDMA_CM_EVENT_REJECTED:
-      return report(channel, {FI_ECONNREFUSED, event.status == nobody_listens, event.data()});
+      return report(channel, {FI_ECONNREFUSED, means_nobody_listens(event), event.data()});
     default: return report(channel, {.error = event.error()});
   }
   if (!status) report(channel, {.error = -status.error(), .is_final = status.error() != -FI_EADDRINUSE});
@@ -151,25 +184,44 @@ void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event)
 // A peer that computes for minutes answers no request, and neither does a host that is gone. A second
 // request, to a port that nobody can listen on, tells them apart: a live kernel rejects it at once.
 void RcConnector::tick(RcChannel& channel) noexcept {
+  // The wait for a route has a limit of its own, and is no fault of the peer's.
+  if (channel.state_ == State::resolving && channel.id_.has_asked_for_route()) return;
   const size_t timeout = settings.peer_timeout * ticks_per_second;
   if (channel.silent_ticks_ >= timeout) return report(channel, {.error = FI_ETIMEDOUT, .is_final = true});
   const size_t patience = std::min<size_t>(size_t{2} * ticks_per_second, timeout / 2);
   if (channel.state_ == State::resolving || channel.silent_ticks_ < patience || channel.probe_) return;
   if (!start_resolving(channel.probe_, channel.probe_events_, channel.remote_.with_port(0)))
-    channel.probe_ = {};
+    channel.end_probe();
+}
+
+// True if the host has refused it already, as with iWARP in software.
+Result<bool> RcConnector::send_probe(RcChannel& channel) noexcept {
+  // No RC queue pair has this number, so the peer cannot take the probe for a stale copy of a connection.
+  rdma_conn_param nobody{.qp_num = 1};
+  if (channel.is_iwarp_) {
+    ibv_cq* cq = channel.shard_->cq.get();
+    ibv_qp_cap capacity{1, 1, 1, 1, 0};
+    FV_TRY(channel.probe_qp_.create(domain_, cq, cq, nullptr, capacity));
+    FV_TRY(channel.probe_qp_.initialize(channel.probe_));
+    nobody.qp_num = channel.probe_qp_.get()->qp_num;
+  }
+  const process::RdmaCoreSection section;
+  if (rdma_connect(channel.probe_.get(), &nobody) == 0) return false;
+  return errno == ECONNREFUSED ? Result<bool>{true} : fail_errno();
 }
 
 void RcConnector::handle_probe_event(RcChannel& channel, const CmEvent& event) noexcept {
-  // No RC queue pair has this number, so the peer cannot take the probe for a stale copy of a connection.
-  rdma_conn_param nobody{.qp_num = 1};
-  const auto ask_nobody = [&] { return rdma_connect(channel.probe_.get(), &nobody); };
-  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED && channel.probe_.resolve_route()) return;
-  if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED && verbs::control_call("probe a peer", ask_nobody)) return;
-  if (event.type == RDMA_CM_EVENT_REJECTED) {
+  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED && channel.probe_.resolve_route_like(channel.id_)) return;
+  Result<bool> was_refused = event.type == RDMA_CM_EVENT_REJECTED;
+  if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+    was_refused = send_probe(channel);
+    if (was_refused && !*was_refused) return;
+  }
+  if (was_refused.value_or(false)) {
     channel.silent_ticks_ = 0;
     channel.host_answered_ = true;
   }
-  channel.probe_ = {};
+  channel.end_probe();
 }
 
 }  // namespace forkverbs::transport

@@ -12,6 +12,7 @@ class RcConnector {
       : transport_{transport}, domain_{domain} {}
 
   Status open(Handshake<RcChannel>& handshake) noexcept;
+  void set_type_of_service(std::optional<uint8_t> type) noexcept { type_of_service_ = type; }
   int fd() const noexcept { return events_.fd(); }
   // Keeps the old address if it fails.
   Status bind(const SocketAddress& address) noexcept;
@@ -32,7 +33,8 @@ class RcConnector {
   Status finish_asking(RcChannel& channel, const CmEvent& event) noexcept;
   void handle_request(CmEvent& event) noexcept;
   void handle_channel_event(RcChannel& channel, const CmEvent& event) noexcept;
-  static void handle_probe_event(RcChannel& channel, const CmEvent& event) noexcept;
+  Result<bool> send_probe(RcChannel& channel) noexcept;
+  void handle_probe_event(RcChannel& channel, const CmEvent& event) noexcept;
 
   RcTransport& transport_;
   core::Domain& domain_;
@@ -41,6 +43,7 @@ class RcConnector {
   CmId listener_;
   bool is_listening_ = false;
   SocketAddress address_;
+  std::optional<uint8_t> type_of_service_;
   size_t longest_rdma_ = 0;
 };
 

@@ -56,7 +56,8 @@ Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descr
   const auto fits_window = [](const iovec& part) { return part.iov_len <= Windows::max_length; };
   buffers.uses_windows_ = exposes && domain_.pd().has_windows() && std::ranges::all_of(parts, fits_window);
   const Pins exposure = buffers.uses_windows_ ? Pins::bind : Pins::expose;
-  buffers.pins.begin(exposes ? exposure : (use == Use::write ? Pins::write : Pins::read), length);
+  const Pins writing = domain_.device().is_iwarp() ? Pins::sink : Pins::write;
+  buffers.pins.begin(exposes ? exposure : (use == Use::write ? writing : Pins::read), length);
 
   for (size_t i = 0; i < parts.size(); ++i) {
     void* descriptor = descriptors != nullptr ? descriptors[i] : nullptr;

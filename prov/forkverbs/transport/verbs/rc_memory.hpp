@@ -85,7 +85,8 @@ class RcMemory {
   static LocalKey key_of(void* descriptor, const iovec& part, Use use) noexcept {
     constexpr std::array<int, 3> access_for{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND};
     const core::Mr* region = core::Mr::of(descriptor);
-    const bool serves = region != nullptr && region->device_allows(access_for[static_cast<size_t>(use)]) &&
+    const bool serves = region != nullptr && (use != Use::write || region->takes_reads()) &&
+                        region->device_allows(access_for[static_cast<size_t>(use)]) &&
                         region->covers(reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len);
     return serves ? LocalKey{region->lkey()} : std::nullopt;
   }

@@ -8,16 +8,9 @@ namespace {
 
 constexpr Milliseconds pause_after_failure = 100;
 
-template <class Block>
-Result<Block*> add_block(core::Domain& domain, std::forward_list<Block>& blocks, size_t frames) noexcept {
-  const auto pin = [&] { return memory::PinnedBlock::create(domain.pd(), frames * rc_frame_size); };
-  auto memory = memory::Cache::making_room(pin);
-  if (!memory) return fail(memory.error());
-  return catching([&]() -> Result<Block*> {
-    Block& block = blocks.emplace_front();
-    block.memory = std::move(*memory);
-    return &block;
-  });
+Result<memory::PinnedBlock> pin_frames(core::Domain& domain, size_t frames) noexcept {
+  return memory::Cache::making_room(
+      [&] { return memory::PinnedBlock::create(domain.pd(), frames * rc_frame_size); });
 }
 
 Status explained(Status status, size_t frames) noexcept {
@@ -27,7 +20,7 @@ Status explained(Status status, size_t frames) noexcept {
 
 }  // namespace
 
-Status ReceivePool::create() noexcept {
+Status ReceivePool::create_shared() noexcept {
   const auto device_limit = static_cast<size_t>(domain_.device().limits().max_srq_wr);
   capacity_ = std::clamp(device_limit / block_slots * block_slots, block_slots, max_slots);
   ibv_srq_init_attr attributes{.srq_context = &marks_,
@@ -38,24 +31,35 @@ Status ReceivePool::create() noexcept {
   return explained(provide(std::min(capacity_, 2 * block_slots)), block_slots);
 }
 
-Status ReceivePool::provide(size_t slots) noexcept {
-  while (slot_count_ - lost_slots_ < slots) {
-    Block* block = nullptr;
-    FV_TRY_ASSIGN(block, add_block(domain_, blocks_, block_slots));
-    auto address = reinterpret_cast<uintptr_t>(block->memory.data());
-    for (Slot& slot : block->slots) {
-      slot.buffer = {std::exchange(address, address + rc_frame_size), rc_frame_size, block->memory.lkey()};
-      slot.request = {.wr_id = reinterpret_cast<uintptr_t>(&slot), .sg_list = &slot.buffer, .num_sge = 1};
-      slot.pool = this;
-      slot.release();
-    }
-    slot_count_ += block_slots;
+void ReceivePool::use_queue_of(const QueuePair& qp) noexcept {
+  own_queue_ = &qp;
+  capacity_ = max_own_slots;
+  reserved_ = chain_length_ = 1;
+}
+
+Status ReceivePool::add_block(size_t slots) {
+  memory::PinnedBlock memory;
+  FV_TRY_ASSIGN(memory, pin_frames(domain_, slots));
+  Block& block = blocks_.emplace_front(Block{std::move(memory), std::vector<Slot>(slots)});
+  auto address = reinterpret_cast<uintptr_t>(block.memory.data());
+  for (Slot& slot : block.slots) {
+    slot.buffer = {std::exchange(address, address + rc_frame_size), rc_frame_size, block.memory.lkey()};
+    slot.request = {.wr_id = reinterpret_cast<uintptr_t>(&slot), .sg_list = &slot.buffer, .num_sge = 1};
+    slot.pool = this;
+    slot.release();
   }
-  return unposted_count_ < chain_length ? Status{} : verbs::report_failure("post receives", EIO);
+  slot_count_ += slots;
+  return {};
+}
+
+Status ReceivePool::provide(size_t slots) noexcept {
+  while (slot_count_ - lost_slots_ < slots)
+    FV_TRY(catching([&] { return add_block(srq_ ? block_slots : slots - slot_count_); }));
+  return unposted_count_ < chain_length_ ? Status{} : verbs::report_failure("post receives", EIO);
 }
 
 bool ReceivePool::reserve(size_t count, size_t left_over) noexcept {
-  const size_t wanted = reserved_ + count + left_over;
+  const size_t wanted = reserved_ + count + (srq_ ? left_over : 0);
   if (wanted > slot_count_ - lost_slots_) {
     // Whoever asks for slots to be left over can do without, so a failure is worth neither a warning nor
     // another try soon.
@@ -72,7 +76,8 @@ bool ReceivePool::reserve(size_t count, size_t left_over) noexcept {
 
 void ReceivePool::post() noexcept {
   ibv_recv_wr* refused = unposted_;
-  if (ibv_post_srq_recv(srq(), unposted_, &refused) == 0) [[likely]] {
+  if (srq_ ? ibv_post_srq_recv(srq(), unposted_, &refused) == 0
+           : *own_queue_ && ibv_post_recv(own_queue_->get(), unposted_, &refused) == 0) [[likely]] {
     posted_since_audit_ += std::exchange(unposted_count_, 0);
     unposted_ = nullptr;
   } else {
@@ -100,11 +105,16 @@ Status BouncePool::create() noexcept {
 }
 
 Status BouncePool::grow() noexcept {
-  Block* block = nullptr;
-  FV_TRY_ASSIGN(block, add_block(domain_, blocks_, block_buffers));
-  std::byte* data = block->memory.data();
-  for (Buffer& buffer : block->buffers) {
-    buffer = {.data = std::exchange(data, data + rc_frame_size), .key = block->memory.lkey()};
+  memory::PinnedBlock memory;
+  FV_TRY_ASSIGN(memory, pin_frames(domain_, block_buffers));
+  FV_TRY(catching([&]() -> Status {
+    blocks_.emplace_front().memory = std::move(memory);
+    return {};
+  }));
+  Block& block = blocks_.front();
+  std::byte* data = block.memory.data();
+  for (Buffer& buffer : block.buffers) {
+    buffer = {.data = std::exchange(data, data + rc_frame_size), .key = block.memory.lkey()};
     release(buffer);
   }
   buffer_count_ += block_buffers;

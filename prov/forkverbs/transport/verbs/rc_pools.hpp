@@ -3,10 +3,12 @@
 
 #include <array>
 #include <forward_list>
+#include <vector>
 
 #include "base/clock.hpp"
 #include "core/domain.hpp"
 #include "memory/pinned_block.hpp"
+#include "transport/verbs/queue_pair.hpp"
 
 // The pinned buffers that an endpoint's channels share. Their bookkeeping is outside them, since a child
 // reads the buffers themselves as zeros.
@@ -15,10 +17,13 @@ namespace forkverbs::transport {
 // The longest frame: 8 KiB of payload, and room for any head.
 inline constexpr size_t rc_frame_size = 8192 + 128;
 
-// A shared receive queue, which always has a buffer posted for each that its channels have reserved.
+// A receive queue that always has a buffer posted for each that its channels have reserved. It is a shared
+// receive queue where the device has those, and otherwise the own queue of one channel.
 class ReceivePool {
  public:
   static constexpr size_t max_slots = 2048;
+  // A buffer cannot be taken back from a channel's own queue, so an idle peer may keep this many.
+  static constexpr size_t max_own_slots = 17;
 
   struct Slot {
     ibv_recv_wr request;
@@ -31,12 +36,14 @@ class ReceivePool {
     void release() noexcept {
       came_back = true;
       request.next = std::exchange(pool->unposted_, &request);
-      if (++pool->unposted_count_ >= chain_length) pool->post();
+      if (++pool->unposted_count_ >= pool->chain_length_) pool->post();
     }
   };
 
   explicit ReceivePool(core::Domain& domain) noexcept : domain_{domain} {}
-  Status create() noexcept;
+  Status create_shared() noexcept;
+  // The queue pair is past the reset state.
+  void use_queue_of(const QueuePair& qp) noexcept;
   ibv_srq* srq() const noexcept { return srq_.get(); }
   const verbs::AsyncMarks& marks() const noexcept { return marks_; }
 
@@ -47,31 +54,34 @@ class ReceivePool {
 
   // Each channel needs a few slots for good, and the busy ones must be able to reserve more.
   bool takes_channels() const noexcept {
-    return channels_ < capacity_ / 5 && reserved_ + chain_length <= capacity_;
+    return channels_ < capacity_ / 5 && reserved_ + chain_length_ <= capacity_;
   }
   void add_channel() noexcept { ++channels_; }
   // A queue pair that ends in mid-frame may never give its slot back, so this also looks for lost slots.
   void remove_channel(size_t reserved) noexcept;
 
+  size_t reserve_limit() const noexcept { return capacity_ - chain_length_; }
   bool reserve(size_t count, size_t left_over) noexcept;
   void unreserve(size_t count) noexcept { reserved_ -= count; }
 
  private:
-  static constexpr size_t chain_length = 16;
   static constexpr size_t block_slots = 64;
   struct Block {
     memory::PinnedBlock memory;
-    std::array<Slot, block_slots> slots;
+    std::vector<Slot> slots;
   };
 
   void post() noexcept;
+  // May throw std::bad_alloc.
+  Status add_block(size_t slots);
   Status provide(size_t slots) noexcept;
 
   ibv_recv_wr* unposted_ = nullptr;
   size_t unposted_count_ = 0;
+  size_t chain_length_ = 16;
   size_t posted_since_audit_ = 0;
-  // A chain that waits to be posted serves no channel.
-  size_t reserved_ = chain_length;
+  // A chain that waits to be posted serves no channel, and a credit is returned before its slot is.
+  size_t reserved_ = chain_length_;
   size_t slot_count_ = 0;
   size_t lost_slots_ = 0;
   size_t capacity_ = 0;
@@ -81,6 +91,7 @@ class ReceivePool {
   std::forward_list<Block> blocks_;
   verbs::AsyncMarks marks_;
   verbs::Srq srq_;
+  const QueuePair* own_queue_ = nullptr;
 };
 
 // Buffers for what is too long to go inline, and is not registered.
@@ -91,6 +102,8 @@ class BouncePool {
     uint32_t key;
     // Of a read: where its bytes belong. Otherwise it is empty.
     iovec destination;
+    // On iWARP, the right by which the answer to that read lands here.
+    memory::Lease sink;
     Buffer* next;
   };
 
@@ -98,6 +111,8 @@ class BouncePool {
   // Pins the first buffers now, so that sending works even if no more can be pinned.
   Status create() noexcept;
 
+  // Somewhere for a read of no bytes to point.
+  const Buffer& any() const noexcept { return blocks_.front().buffers.front(); }
   bool has_free() const noexcept { return free_ != nullptr; }
   // `channels` sets how far the pool may grow, except for a channel's first buffer: peers that take
   // nothing for a while must not stop the sends to others.

@@ -20,12 +20,14 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   memory_.report_to(events);
   FV_TRY(descriptors_.open());
   FV_TRY(timer_.open());
-  FV_TRY(cq_.create(domain_, first_cq_entries, true));
-  FV_TRY(pool_with_room());
+  // iWARP never retries a send, and a queue pair that fails can take a shared receive with it.
+  const verbs::Device& device = domain_.device();
+  shares_receives_ = device.limits().max_srq > 0 && !device.is_iwarp();
+  FV_TRY(catching([this] { return add_shard(first_cq_entries); }));
+  first_cq_ = shards_.front().cq.get();
   FV_TRY(bounce_pool_.create());
   FV_TRY(connector_.open(handshake));
   FV_TRY(connector_.bind(address));
-  FV_TRY(descriptors_.add(cq_.fd()));
   FV_TRY(descriptors_.add(connector_.fd(), connection_event));
   FV_TRY(descriptors_.add(domain_.device().event_fd(), device_event));
   FV_TRY(descriptors_.add(domain_.device().fault_fd(), 0, core::Trigger::edge));
@@ -41,37 +43,106 @@ Result<uint64_t> RcTransport::random() noexcept {
   return number;
 }
 
-Result<ReceivePool*> RcTransport::pool_with_room() noexcept {
-  const auto found = std::ranges::find_if(receive_pools_, &ReceivePool::takes_channels);
-  if (found != receive_pools_.end()) return &*found;
-  return catching([&]() -> Result<ReceivePool*> {
-    std::list<ReceivePool> added;
-    FV_TRY(added.emplace_back(domain_).create());
-    receive_pools_.splice(receive_pools_.begin(), added);
-    return &receive_pools_.front();
-  });
+Status RcTransport::add_shard(size_t entries) {
+  std::list<CqShard> added(1);
+  FV_TRY(added.front().cq.create(domain_, entries, true));
+  if (shares_receives_) FV_TRY(pool_with_room(added.front()));
+  if (!make_room_for_channel(added.front()))
+    return verbs::report_failure("create a completion queue", ENOSPC);
+  FV_TRY(descriptors_.add(added.front().cq.fd()));
+  has_rare_chores_ |= !shards_.empty();
+  shards_.splice(shards_.end(), added);
+  return {};
+}
+
+Result<ReceivePool*> RcTransport::pool_with_room(CqShard& shard) {
+  const auto found = std::ranges::find_if(shard.pools, &ReceivePool::takes_channels);
+  if (found != shard.pools.end()) return &*found;
+  std::list<ReceivePool> added;
+  FV_TRY(added.emplace_back(domain_).create_shared());
+  shard.pools.splice(shard.pools.begin(), added);
+  return &shard.pools.front();
+}
+
+bool RcTransport::make_room_for_channel(CqShard& shard) const noexcept {
+  const bool needs_pool = shares_receives_ && std::ranges::none_of(shard.pools, &ReceivePool::takes_channels);
+  const size_t per_channel =
+      work_requests(SendRing::own_share + 1) + (shares_receives_ ? 0 : ReceivePool::max_own_slots);
+  return shard.cq.make_room((shard.pools.size() + (needs_pool ? 1 : 0)) * ReceivePool::max_slots +
+                            work_requests(shared_completions) + (shard.channels + 1) * per_channel);
+}
+
+Status RcTransport::find_queues(RcChannel& channel) {
+  auto shard = std::ranges::find_if(shards_, [this](CqShard& each) { return make_room_for_channel(each); });
+  if (shard == shards_.end()) {
+    // Each shard is one more poll, so they grow quickly.
+    FV_TRY(add_shard(4 * shards_.back().cq.capacity() + 3));
+    shard = std::prev(shards_.end());
+  }
+  if (shares_receives_) {
+    FV_TRY_ASSIGN(channel.pool_, pool_with_room(*shard));
+    channel.pool_->add_channel();
+  } else {
+    channel.own_pool_ = std::make_unique<ReceivePool>(domain_);
+    channel.own_pool_->use_queue_of(channel.qp_);
+    channel.pool_ = channel.own_pool_.get();
+  }
+  channel.shard_ = &*shard;
+  ++shard->channels;
+  return {};
 }
 
 Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
-  FV_TRY_ASSIGN(channel.pool_, pool_with_room());
-  channel.pool_->add_channel();
-  cq_.grow(receive_pools_.size() * ReceivePool::max_slots + shared_completions +
-           channel_count_ * (SendRing::own_share + 1));
+  FV_TRY(catching([&] { return find_queues(channel); }));
   // Room for 192 bytes and a head. More would double the size of mlx5's work requests.
   constexpr size_t longest_inline = 216;
   ibv_qp_cap capacity{
-      .max_send_wr = SendRing::depth + 1,
+      .max_send_wr = static_cast<uint32_t>(work_requests(SendRing::depth + 1)),
+      .max_recv_wr = shares_receives_ ? 0 : uint32_t{ReceivePool::max_own_slots},
       .max_send_sge = 2,
+      .max_recv_sge = shares_receives_ ? 0U : 1U,
       .max_inline_data = static_cast<uint32_t>(std::min(settings.inline_size, longest_inline))};
-  FV_TRY(channel.qp_.create(domain_, cq_.get(), cq_.get(), channel.pool_->srq(), capacity));
+  ibv_cq* cq = channel.shard_->cq.get();
+  FV_TRY(channel.qp_.create(domain_, cq, cq, channel.pool_->srq(), capacity));
   channel.qp_number_ = channel.qp_.get()->qp_num;
   // The number's last owner may still have completions in the CQ. The next try will be later than those.
   if (channel_of(channel.qp_number_) != nullptr) return fail(FI_EADDRINUSE);
   by_number_.make_room(channel_count_, [](const RcChannel& each) { return each.qp_number_; });
   by_number_.bucket(channel.qp_number_).push_back(channel);
-  if (domain_.device().quirks().flushes_finished_sends) channel.ring_.signal_all();
+  if (channel.is_iwarp_ || domain_.device().quirks().flushes_finished_sends) channel.ring_.signal_all();
   channel.inline_limit_ = std::min<uint32_t>(capacity.max_inline_data, Doorbell::max_inline);
-  return {};
+  return shares_receives_ ? Status{} : channel.qp_.initialize(channel.id_);
+}
+
+int RcTransport::poll_later_shards() noexcept {
+  int most = 0;
+  for (auto shard = std::next(shards_.begin()); shard != shards_.end() && stuck_at_ == nullptr; ++shard) {
+    const int count = ibv_poll_cq(shard->cq.get(), batch_size, batch_.data());
+    if (count < 0) break_down(FI_EIO);
+    if (count <= 0) continue;
+    most = std::max(most, count);
+    stuck_at_ = batch_.data();
+    stuck_end_ = stuck_at_ + count;
+    resume();
+  }
+  return most;
+}
+
+size_t RcTransport::polls_to_drain() const noexcept {
+  size_t entries = 0;
+  for (const CqShard& shard : shards_) entries = std::max(entries, shard.cq.capacity());
+  return entries / batch_size + 1;
+}
+
+// A busy server may never find its CQs empty, and on irdma a short poll does not show that they are.
+bool RcTransport::has_drained(int most_handled) noexcept {
+  if (stuck_at_ != nullptr) return most_handled < batch_size;
+  const bool may_stop_short = !closing_.empty() && domain_.device().quirks().polls_stop_at_flush;
+  if (most_handled == batch_size ? ++full_polls_ < polls_to_drain()
+                                 : may_stop_short && ++short_polls_ <= 2 * channel_count_)
+    return false;
+  full_polls_ = short_polls_ = 0;
+  return true;
 }
 
 int RcTransport::resume() noexcept {
@@ -83,14 +154,15 @@ int RcTransport::resume() noexcept {
 
 void RcTransport::handle_failure(RcChannel* channel, const ibv_wc& completion) noexcept {
   const bool is_send = SendRing::is_send(completion);
-  if (!is_send) ReceivePool::slot_of(completion).release();
+  // A channel's own slots go with it.
+  if (!is_send && shares_receives_) ReceivePool::slot_of(completion).release();
   if (channel == nullptr) return;
   const int cause = error_of(completion.status);
   if (!is_send) return connector_.report(*channel, {cause == FI_ETRUNC ? EPROTO : FI_ECONNRESET});
   connector_.report(*channel, {cause == FI_ETIMEDOUT ? cause : FI_ECONNRESET});
-  // Requests before this one had finished, unless the device never got them all.
+  // Requests before this one had arrived, unless the device never got them all, or does not wait for that.
   for (uint32_t count = channel->ring_.finished_by(completion); count != 0; --count) {
-    const bool succeeded = count > 1 && !channel->is_broken_;
+    const bool succeeded = count > 1 && !channel->is_broken_ && !channel->is_iwarp_;
     const int error = count > 1 || completion.status == IBV_WC_WR_FLUSH_ERR ? channel->error_ : cause;
     events_->on_sent(channel->retire(succeeded), succeeded ? 0 : error, succeeded ? 0 : completion.status);
   }
@@ -116,11 +188,12 @@ void RcTransport::watch(RcChannel& channel) noexcept {
 
 void RcTransport::begin_closing(RcChannel& channel) noexcept {
   closing_.push_back(channel);
+  has_rare_chores_ = true;
   until_chores_ = 1;
   watch(channel);
 }
 
-// Takes each closing channel a step further. Call it when the CQ was just empty. True if any moved.
+// Takes each closing channel a step further. Call it when has_drained() has just held. True if any moved.
 bool RcTransport::advance_closing() noexcept {
   using Step = RcChannel::CloseStep;
   // A device that has failed may never flush.
@@ -144,8 +217,12 @@ bool RcTransport::advance_closing() noexcept {
 
 void RcTransport::finish_closing(RcChannel& channel) noexcept {
   while (!channel.is_idle()) events_->on_sent(channel.retire(false), channel.error_, 0);
+  if (channel.has_loan_) spare_completions_ += SendRing::loan;
   // In a child the pool is the parent's, and is about to go.
-  if (channel.pool_ != nullptr && domain_.is_current()) channel.pool_->remove_channel(channel.reserved_);
+  if (channel.shard_ != nullptr && domain_.is_current()) {
+    --channel.shard_->channels;
+    if (shares_receives_) channel.pool_->remove_channel(channel.reserved_);
+  }
   --channel_count_;
   events_->on_closed(channel);
 }
@@ -168,13 +245,17 @@ void RcTransport::do_chores(int handled) noexcept {
   // Under sustained traffic, the clock is read once in so many polls.
   constexpr unsigned polls_per_clock_read = 32;
   until_chores_ = polls_per_clock_read;
-  if (!closing_.empty()) [[unlikely]] {
-    until_chores_ = 1;
-    if (handled < batch_size) advance_closing();
-  }
+  if (has_rare_chores_) [[unlikely]]
+    do_rare_chores(handled);
   // At most once for each step of the coarse clock.
   if (coarse_time().tv_nsec != checked_at_ns_) [[unlikely]]
     check_events();
+}
+
+void RcTransport::do_rare_chores(int handled) noexcept {
+  if (has_drained(std::max(handled, poll_later_shards()))) advance_closing();
+  has_rare_chores_ = !closing_.empty() || shards_.size() > 1;
+  until_chores_ = 1;
 }
 
 void RcTransport::check_events() noexcept {
@@ -193,9 +274,11 @@ void RcTransport::check_faults() noexcept {
     descriptors_.remove(domain_.device().event_fd());
     return break_down(FI_ENODEV);
   }
-  if (const int error = cq_.marks().fatal_error(); error != 0) return break_down(error);
-  for (const ReceivePool& pool : receive_pools_) {
-    if (const int error = pool.marks().fatal_error(); error != 0) return break_down(error);
+  for (const CqShard& shard : shards_) {
+    if (const int error = shard.cq.marks().fatal_error(); error != 0) return break_down(error);
+    for (const ReceivePool& pool : shard.pools) {
+      if (const int error = pool.marks().fatal_error(); error != 0) return break_down(error);
+    }
   }
   by_number_.for_each([this](RcChannel& channel) {
     if (channel.qp_.marks().fatal_error() != 0) connector_.report(channel, {FI_ECONNRESET});
@@ -219,7 +302,16 @@ void RcTransport::tick() noexcept {
     ++channel.silent_ticks_;
     if (channel.state_ < State::established) return connector_.tick(channel);
     if (channel.is_broken_) connector_.report(channel, {FI_EIO});
-    if (channel.state_ == State::established) channel.Hook<Ticking>::unlink();
+    if (channel.state_ != State::established) return;
+    const uint32_t finished = channel.ring_.finished();
+    if (std::exchange(channel.finished_at_last_tick_, finished) != finished) channel.silent_ticks_ = 0;
+    if (!channel.is_iwarp_ || channel.is_idle()) {
+      channel.silent_ticks_ = 0;
+      channel.Hook<Ticking>::unlink();
+    } else if (channel.silent_ticks_ >= settings.peer_timeout * ticks_per_second) {
+      // TCP would take a quarter of an hour to give up on a dead host.
+      connector_.report(channel, {FI_ETIMEDOUT});
+    }
   });
   if (events_->on_tick() || !ticking_.empty() || stuck_at_ != nullptr) schedule_tick();
 }

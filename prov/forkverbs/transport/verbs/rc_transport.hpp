@@ -9,8 +9,15 @@
 
 namespace forkverbs::transport {
 
-// The transport over RC queue pairs: one hardware CQ and shared receive queues for all of an endpoint's
-// channels. transport.hpp says what its public methods do.
+// A hardware CQ that has room for all that its channels and its shared receive queues can complete.
+struct CqShard {
+  HardwareCq cq;
+  std::list<ReceivePool> pools;
+  size_t channels = 0;
+};
+
+// The transport over RC queue pairs. An endpoint's channels share one hardware CQ, for as long as the device
+// lets that grow. transport.hpp says what its public methods do.
 class RcTransport {
  public:
   using Channel = RcChannel;
@@ -23,6 +30,7 @@ class RcTransport {
 
   Status open(const SocketAddress& address, Events<RcChannel>& events,
               Handshake<RcChannel>& handshake) noexcept;
+  void set_type_of_service(std::optional<uint8_t> type) noexcept { connector_.set_type_of_service(type); }
   Status bind(const SocketAddress& address) noexcept { return connector_.bind(address); }
   Status listen() noexcept { return connector_.listen(); }
   Status connect(RcChannel& channel, const SocketAddress& to) noexcept {
@@ -34,10 +42,14 @@ class RcTransport {
   static Result<uint64_t> random() noexcept;
   static Milliseconds now() noexcept { return coarse_now(); }
 
-  template <class Handler>
-  [[gnu::always_inline]] void progress(Handler& handler) noexcept {
+  [[gnu::always_inline]] void flush() noexcept {
     if (doorbell_.is_pending()) [[unlikely]]
       doorbell_.ring();
+  }
+
+  template <class Handler>
+  [[gnu::always_inline]] void progress(Handler& handler) noexcept {
+    flush();
     const int handled = poll(handler);
     if (--until_chores_ == 0 || handled == 0) [[unlikely]]
       do_chores(handled);
@@ -47,10 +59,11 @@ class RcTransport {
   void prepare_to_sleep(Handler& handler) noexcept {
     doorbell_.ring();
     check_events();
-    cq_.arm();
+    for (CqShard& shard : shards_) shard.cq.arm();
     // Whatever comes after arming wakes the sleeper, so there is no need to chase a busy queue.
-    for (size_t left = cq_.capacity() / batch_size + 1; left != 0; --left) {
-      if (poll(handler) != batch_size && !advance_closing()) break;
+    for (size_t left = polls_to_drain(); left != 0; --left) {
+      const int handled = poll(handler);
+      if (has_drained(std::max(handled, poll_later_shards())) && !advance_closing()) break;
     }
   }
   // Readable when there is work, after prepare_to_sleep().
@@ -82,7 +95,7 @@ class RcTransport {
     using Owner = typename Handler::Owner;
     if (stuck_at_ != nullptr) [[unlikely]]
       return resume();
-    const int count = ibv_poll_cq(cq_.get(), batch_size, batch_.data());
+    const int count = ibv_poll_cq(first_cq_, batch_size, batch_.data());
     if (count <= 0) {
       if (count < 0) [[unlikely]]
         break_down(FI_EIO);
@@ -157,18 +170,32 @@ class RcTransport {
     if ((completion.wc_flags & with_invalidate) == 0) return std::nullopt;
     return completion.invalidated_rkey;
   }
+  // The most completions that one of them had.
+  int poll_later_shards() noexcept;
+  size_t polls_to_drain() const noexcept;
+  // Counts a poll of every shard. True if all that they held when it last said so has been handled by now.
+  bool has_drained(int most_handled) noexcept;
   [[gnu::cold]] int resume() noexcept;
   [[gnu::cold]] void handle_failure(RcChannel* channel, const ibv_wc& completion) noexcept;
   void offer_room(RcChannel* channel) noexcept;
 
   Status create_queue_pair(RcChannel& channel) noexcept;
-  Result<ReceivePool*> pool_with_room() noexcept;
+  // These three may throw std::bad_alloc.
+  Status add_shard(size_t entries);
+  Result<ReceivePool*> pool_with_room(CqShard& shard);
+  Status find_queues(RcChannel& channel);
+  // On iWARP, a read follows each request.
+  size_t work_requests(size_t requests) const noexcept {
+    return domain_.device().is_iwarp() ? 2 * requests : requests;
+  }
+  bool make_room_for_channel(CqShard& shard) const noexcept;
   void watch(RcChannel& channel) noexcept;
   void begin_closing(RcChannel& channel) noexcept;
   [[gnu::noinline]] bool advance_closing() noexcept;
   void finish_closing(RcChannel& channel) noexcept;
 
   void do_chores(int handled) noexcept;
+  [[gnu::noinline]] void do_rare_chores(int handled) noexcept;
   // Connection events are due, so look for them at every idle poll for a while.
   void expect_events() noexcept {
     eager_until_ = coarse_now() + 10;
@@ -182,18 +209,24 @@ class RcTransport {
   core::Domain& domain_;
   Events<RcChannel>* events_ = nullptr;
   unsigned until_chores_ = 1;
+  // A channel is closing, or there is more than one shard.
+  bool has_rare_chores_ = false;
+  bool shares_receives_ = false;
   // Where handling stopped for want of memory. It goes on from there, so that nothing is lost.
   const ibv_wc* stuck_at_ = nullptr;
   const ibv_wc* stuck_end_ = nullptr;
   std::array<ibv_wc, batch_size> batch_;
 
-  HardwareCq cq_;
+  ibv_cq* first_cq_ = nullptr;
+  std::list<CqShard> shards_;
   size_t spare_completions_ = shared_completions;
-  std::list<ReceivePool> receive_pools_;
   BouncePool bounce_pool_{domain_};
   Doorbell doorbell_;
   RcMemory memory_{domain_};
   RcConnector connector_{*this, domain_};
+
+  size_t full_polls_ = 0;
+  size_t short_polls_ = 0;
 
   size_t channel_count_ = 0;
   // Every channel is on at least one of the first two, since one without a queue pair is connecting.

@@ -66,6 +66,10 @@ class SendQueue {
   [[gnu::always_inline]] ssize_t post(ibv_wr_opcode opcode, const core::Message& message) noexcept {
     if (const int error = describe(opcode, message); error != 0) [[unlikely]]
       return error;
+    if ((message.flags & (FI_FENCE | unsupported_flags)) != 0) [[unlikely]] {
+      if ((message.flags & unsupported_flags) != 0) return -FI_EBADFLAGS;
+      request_.send_flags |= IBV_SEND_FENCE;
+    }
     const bool has_context = (message.flags & core::no_context) == 0;
     if (has_context && !cq_->reserve()) [[unlikely]]
       return -FI_EAGAIN;
@@ -123,6 +127,8 @@ class SendQueue {
     uint64_t flags;
   };
 
+  static constexpr uint64_t unsupported_flags =
+      FI_TRIGGER | FI_MULTICAST | FI_MATCH_COMPLETE | FI_COMMIT_COMPLETE;
   static constexpr uint64_t probe_flags = core::no_context;
 
   static const Slot* slot_of(const ibv_wc& completion) noexcept {
