@@ -1,30 +1,29 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// Real libmlx5, simulated kernel, control path only: where a forked child's SRQ gets its doorbell record.
-// Run it through test/cases/mlx5.sh, which lays out the device's sysfs files.
+// Where a forked child's SRQ gets its doorbell record from libmlx5, and whether messages then arrive on it.
+// Run it on the ConnectX model, as test/cases/mlx5.sh does.
 #include <dlfcn.h>
 #include <endian.h>
 #include <execinfo.h>
 #include <pthread.h>
 #include <unistd.h>
 
+#include <cinttypes>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "fabtests/common/endpoint.hpp"
+#include "fabtests/common/connection.hpp"
 #include "fabtests/common/process.hpp"
-#include "test/mlx5/kernel.hpp"
+#include "test/mlx5/protocol.hpp"
 
 namespace {
 
 using namespace fabtests;
-using simulated_kernel::Kind;
-using simulated_kernel::Object;
-using simulated_kernel::objects;
 
 constexpr size_t receive_size = 64;
 constexpr uint32_t posted_receives = 3;
@@ -33,17 +32,52 @@ uintptr_t page_of(uintptr_t address) {
   return address / static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
 }
 
+struct Object {
+  char kind[16];
+  unsigned context;
+  pid_t creator;
+  // Zero unless a process destroyed it by a command.
+  pid_t destroyer;
+  bool lives = true;
+  // Where the driver said that the queue and its doorbell record are.
+  uintptr_t buffer;
+  uintptr_t doorbell;
+};
+
+// Every object so far, by its number in the model's trace.
+std::map<unsigned, Object> objects() {
+  std::map<unsigned, Object> found;
+  const char* folder = std::getenv(connectx::folder_variable);
+  require(folder != nullptr, "this program is not running on the model");
+  std::ifstream trace(std::string(folder) + "/trace");
+  for (std::string line; std::getline(trace, line);) {
+    Object object{};
+    unsigned number = 0;
+    if (std::sscanf(line.c_str(),
+                    "create kind=%15s object=%u pid=%d context=%u buffer=%" SCNxPTR " doorbell=%" SCNxPTR,
+                    object.kind, &number, &object.creator, &object.context, &object.buffer,
+                    &object.doorbell) == 6) {
+      found[number] = object;
+    } else if (std::sscanf(line.c_str(), "destroy kind=%*s object=%u pid=%d", &number, &object.destroyer) ==
+               2) {
+      found[number].lives = false;
+      found[number].destroyer = object.destroyer;
+    }
+  }
+  return found;
+}
+
 // The living objects of one kind that a process created.
-std::vector<Object> made_by(pid_t process, Kind kind) {
+std::vector<Object> made_by(pid_t process, const std::string& kind) {
   std::vector<Object> found;
-  for (const Object& object : objects()) {
-    if (object.kind == kind && object.creator == process && object.destroyer == 0) found.push_back(object);
+  for (const auto& [_, object] : objects()) {
+    if (object.kind == kind && object.creator == process && object.lives) found.push_back(object);
   }
   return found;
 }
 
 Object newest_srq() {
-  const std::vector<Object> srqs = made_by(getpid(), Kind::srq);
+  const std::vector<Object> srqs = made_by(getpid(), "srq");
   require(!srqs.empty(), "this process has created no SRQ");
   return srqs.back();
 }
@@ -68,7 +102,7 @@ bool has_vm_flag(uintptr_t address, const std::string& flag) {
 
 Info find_device(const char* provider, fi_ep_type type) {
   // Without an address the stock provider looks up "localhost", which a minimal system may not know.
-  Info info = get_info({.provider = provider, .type = type, .source = "192.0.2.1"});
+  Info info = get_info({.provider = provider, .type = type, .source = connectx::ipv4_address});
   require(std::strcmp(info->fabric_attr->prov_name, provider) == 0, "another provider answered");
   require(std::strcmp(info->domain_attr->name, "mlx5_0") == 0, "the domain is not the simulated device");
   return info;
@@ -163,15 +197,15 @@ void stock_child_shares_the_page() {
 void check_own_doorbell(pid_t parent) {
   const Object srq = newest_srq();
   require(objects()[srq.context].creator == getpid(), "the child's SRQ is on its parent's context");
-  for (const Object& object : objects()) {
-    if (object.creator != parent || object.destroyer != 0 || object.doorbell == 0) continue;
+  for (const auto& [_, object] : objects()) {
+    if (object.creator != parent || !object.lives || object.doorbell == 0) continue;
     require(page_of(object.doorbell) != page_of(srq.doorbell),
             "the child's doorbell record is on a page of its parent's");
   }
 }
 
 void check_nothing_crossed() {
-  for (const Object& object : objects()) {
+  for (const auto& [_, object] : objects()) {
     require(object.destroyer == 0 || object.destroyer == object.creator,
             "a process destroyed another's object");
   }
@@ -189,7 +223,7 @@ void beside_a_parent(const std::function<void(Receiver& inherited, pid_t parent)
   parent.post();
   require(receives_rung(srq) == posted_receives + 1, "the parent's doorbell no longer rings");
   parent.close();
-  require(made_by(pid, Kind::srq).empty() && made_by(pid, Kind::mr).empty(),
+  require(made_by(pid, "srq").empty() && made_by(pid, "mr").empty(),
           "the parent could not destroy its objects");
 }
 
@@ -205,8 +239,7 @@ void new_srq_on_new_domain() {
 void new_srq_on_inherited_domain() {
   beside_a_parent([](Receiver& inherited, pid_t parent) {
     const Fid<fid_ep> srx = inherited.open_srx();
-    require(made_by(getpid(), Kind::srq).size() == 2,
-            "the child should have one revived SRQ and one new one");
+    require(made_by(getpid(), "srq").size() == 2, "the child should have one revived SRQ and one new one");
     check_own_doorbell(parent);
   });
 }
@@ -224,9 +257,45 @@ void revived_srq() {
 void child_closes_and_exits() {
   beside_a_parent([](Receiver& inherited, pid_t) {
     inherited.close();
-    require(made_by(getpid(), Kind::context).empty(), "closing opened the device");
+    require(made_by(getpid(), "context").empty(), "closing opened the device");
     std::exit(0);
   });
+}
+
+// A message of this size is written to the registered buffer, and does not ride in its completion.
+constexpr size_t message_size = 4096;
+
+// Each child makes an SRQ and is sent messages through it, while the parent's own SRQ stays in use.
+void children_receive(bool on_inherited_domain) {
+  const Domain domain(find_device("forkverbs", FI_EP_MSG));
+  Pair parents(domain, {.shared_receive = true});
+  exchange(parents.client(), parents.server(), message_size, 1);
+  const Listener listener(domain);
+  const Address address = listener.name();
+  const pid_t parent = getpid();
+  for (uint64_t seed = 2; seed < 4; ++seed) {
+    Child child([&](const Channel& channel) {
+      std::optional<Domain> own;
+      const Domain& used = on_inherited_domain ? domain : own.emplace(find_device("forkverbs", FI_EP_MSG));
+      Endpoint endpoint = connect_to(used, address, {.shared_receive = true});
+      check_own_doorbell(parent);
+      const Buffer buffer(used, message_size);
+      Operation arrival;
+      endpoint.post_receive(arrival, buffer.slice());
+      require(receives_rung(newest_srq()) == 1, "the receive was not posted to the child's SRQ");
+      channel.notify();
+      endpoint.complete(arrival, "the parent's message");
+      check_pattern(buffer.slice(), seed, "the parent's message");
+    });
+    Endpoint accepted = listener.accept();
+    const Buffer buffer(domain, message_size);
+    fill_pattern(buffer.slice(), seed);
+    child.channel().await();
+    accepted.send(buffer.slice());
+    child.join();
+    exchange(parents.client(), parents.server(), message_size, seed);
+  }
+  check_nothing_crossed();
 }
 
 void srq_in_earlier_fork_handler() {
@@ -251,7 +320,7 @@ void revived_rdm_endpoint() {
   check_nothing_crossed();
   require(receives_rung(srq) == rung, "the parent's doorbell record changed");
   endpoint.close();
-  require(made_by(parent, Kind::srq).empty(), "the parent could not destroy its SRQ");
+  require(made_by(parent, "srq").empty(), "the parent could not destroy its SRQ");
 }
 
 // Were these shared with a child for copy-on-write, the parent's next store would miss the NIC.
@@ -259,7 +328,7 @@ void queues_stay_in_place() {
   const Receiver receiver("forkverbs");
   const Domain domain(find_device("forkverbs", FI_EP_RDM));
   const Endpoint endpoint(domain);
-  for (const Kind kind : {Kind::cq, Kind::srq}) {
+  for (const char* kind : {"cq", "srq"}) {
     const std::vector<Object> queues = made_by(getpid(), kind);
     require(!queues.empty(), "a kind of queue was never created");
     for (const Object& queue : queues) {
@@ -285,6 +354,10 @@ constexpr Test tests[] = {
     {"a new SRQ on a new domain", false, new_srq_on_new_domain},
     {"a new SRQ on the inherited domain", true, new_srq_on_inherited_domain},
     {"a new SRQ on the inherited domain", false, new_srq_on_inherited_domain},
+    {"messages arrive on a new SRQ on a new domain", true, [] { children_receive(false); }},
+    {"messages arrive on a new SRQ on a new domain", false, [] { children_receive(false); }},
+    {"messages arrive on a new SRQ on the inherited domain", true, [] { children_receive(true); }},
+    {"messages arrive on a new SRQ on the inherited domain", false, [] { children_receive(true); }},
     {"a new SRQ in a fork handler that runs before the provider's", true, srq_in_earlier_fork_handler},
     {"the inherited SRQ revives, with its receives", true, revived_srq},
     {"the inherited SRQ revives, with its receives", false, revived_srq},
@@ -299,12 +372,11 @@ constexpr Test tests[] = {
 int main() {
   // Libraries that libfabric is linked with catch crashes, and write backtrace files.
   for (const int signal : {SIGSEGV, SIGBUS, SIGABRT}) std::signal(signal, SIG_DFL);
-  std::puts("Real libmlx5, simulated kernel, control path only");
+  std::puts("Real libmlx5, on a ConnectX in software");
   size_t passed = 0;
   for (const Test& test : tests) {
     const Outcome outcome = run_in_child([&] {
       test.fork_safe ? setenv("RDMAV_FORK_SAFE", "1", 1) : unsetenv("RDMAV_FORK_SAFE");
-      simulated_kernel::boot();
       test.run();
     });
     std::printf("%s%s: %s\n", test.title, test.fork_safe ? " (RDMAV_FORK_SAFE=1)" : "",
