@@ -15,5 +15,6 @@ FI_FORKVERBS_CLOSE_TIMEOUT=1 "$program" --gtest_filter='ShortCloseTimeout.*' || 
 FI_FORKVERBS_CLOSE_TIMEOUT=1 FI_FORKVERBS_UNEXPECTED_LIMIT=65536 \
   "$program" --gtest_filter='SmallUnexpectedLimit.*' || status=1
 FI_AV_REMOVE_CLEANUP=1 "$program" --gtest_filter='RemoveCleanup.*' || status=1
+FI_MR_CACHE_MAX_COUNT=0 "$program" --gtest_filter='Arguments.MemoryThatIsNotThere' || status=1
 FI_FORKVERBS_INLINE_SIZE=0 "$program" --gtest_filter='Messages.EverySmallSize:Messages.Empty*' || status=1
 exit "$status"

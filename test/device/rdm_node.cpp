@@ -27,6 +27,7 @@ fabtests::Info info_for(const Config& config) {
   hints->domain_attr->data_progress = config.progress;
   hints->tx_attr->msg_order = FI_ORDER_SAS;
   hints->tx_attr->op_flags = config.tx_flags;
+  hints->tx_attr->tclass = config.tclass;
   hints->rx_attr->op_flags = config.rx_flags;
   return fabtests::get_info(options, *hints);
 }

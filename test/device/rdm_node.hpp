@@ -49,6 +49,7 @@ struct Config {
   uint64_t bind_flags = 0;
   uint64_t tx_flags = 0;
   uint64_t rx_flags = 0;
+  uint32_t tclass = FI_TC_UNSPEC;
   // Left to the test: binding a CQ and fi_enable, or only fi_enable.
   bool bind_cq = true;
   bool enable = true;

@@ -123,6 +123,7 @@ class Memory {
   static LocalKey key_of(void* descriptor, const iovec& /*part*/, Use /*use*/) {
     return descriptor != nullptr ? LocalKey{1} : std::nullopt;
   }
+  static Status check_writable(IovList /*parts*/) { return {}; }
   static bool can_invalidate() { return true; }
   static Status prepare(Buffers& buffers, IovList parts, void* const* descriptors, Use use, size_t length);
   Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length,

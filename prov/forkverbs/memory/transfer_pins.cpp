@@ -6,9 +6,7 @@
 #include "memory/address_space.hpp"
 
 namespace forkverbs::memory {
-namespace {
 
-// Copying from a bad address would crash the program, where registering it gives an error.
 bool can_be_copied(Range bytes, bool is_written) noexcept {
   // MADV_POPULATE_READ and MADV_POPULATE_WRITE, of Linux 5.14.
   const int populate = is_written ? 23 : 22;
@@ -18,8 +16,6 @@ bool can_be_copied(Range bytes, bool is_written) noexcept {
   // The advice is refused for mappings of devices too.
   return is_accessible(bytes.data(), bytes.size(), is_written ? PROT_WRITE : PROT_READ);
 }
-
-}  // namespace
 
 // One set of rights lets a cached registration serve every kind of transfer.
 int TransferPins::access(const Cache& cache) const noexcept {

@@ -11,6 +11,9 @@ namespace forkverbs::memory {
 // From this length on, registering a buffer for one transfer costs less than copying it.
 inline constexpr size_t worth_pinning_once = size_t{256} << 10;
 
+// Copying at a bad address would crash the program, where registering it gives an error.
+bool can_be_copied(Range bytes, bool is_written) noexcept;
+
 // The registrations that one transfer needs for buffers that the application has not registered. Those that
 // are cached are found at once. Making the others can take seconds, so that is a step of its own.
 class TransferPins {

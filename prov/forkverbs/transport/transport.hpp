@@ -177,6 +177,8 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   { memory.prepare(buffers, parts, &pointer, use, length) } -> std::same_as<Status>;
   // The same for Use::write, from within an event. If it returns false, Events::on_prepared follows.
   { memory.prepare_later(buffers, parts, &pointer, length, pointer) } -> std::same_as<Result<bool>>;
+  // In place of those, for a long message that will be copied into the parts.
+  { memory.check_writable(parts) } -> std::same_as<Status>;
   { buffers.key(length) } -> std::same_as<LocalKey>;
   // After IsChannel's expose(): fills in the ranges, and returns their number. Zero if it could not expose.
   { buffers.describe(out) } -> std::same_as<size_t>;

@@ -174,13 +174,14 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   receiver.invalidates =
       (flags & wire::invalidate_flag) != 0 && ranges.size() == 1 && memory_.can_invalidate();
   if (transfer.length == 0) return respond(receiver, Receiving::sending_fin);
-  if (ranges.empty()) return respond(receiver, Receiving::sending_cts);
 
   // Only what the message will fill is pinned.
   std::array<iovec, max_parts> filled;
   for (size_t i = 0, left = transfer.length; i < receive->part_count; left -= filled[i++].iov_len)
     filled[i] = {receive->parts[i].iov_base, std::min(left, receive->parts[i].iov_len)};
   receiver.state = Receiving::pinning;
+  if (ranges.empty())
+    return on_prepared(receiver, Memory::check_writable({filled.data(), receive->part_count}));
   const Result<bool> is_ready =
       memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
                             receive->descriptors.data(), transfer.length, &receiver);
@@ -192,8 +193,9 @@ void Rendezvous::on_prepared(RendezvousReceive& receiver, const Status& status) 
   if (!status) {
     inbox_.fail(*std::exchange(receiver.receive, nullptr), -status.error(), &receiver.connection->peer());
     receiver.verdict = wire::Verdict::denied;
+    return respond(receiver, Receiving::sending_fin);
   }
-  respond(receiver, status ? Receiving::reading : Receiving::sending_fin);
+  respond(receiver, receiver.transfer.range_count != 0 ? Receiving::reading : Receiving::sending_cts);
 }
 
 bool Rendezvous::advance(Connection& connection, RendezvousReceive& receiver) noexcept {

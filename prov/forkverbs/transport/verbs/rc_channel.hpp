@@ -233,6 +233,8 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   unsigned silent_ticks_ = 0;
   uint32_t finished_at_last_tick_ = 0;
   bool host_answered_ = false;
+  // When we last knew that no answer to our request had come.
+  Milliseconds unanswered_at_ = 0;
   // iWARP connects only real queue pairs.
   QueuePair probe_qp_;
   CmId probe_;

@@ -7,6 +7,9 @@
 namespace forkverbs::transport {
 namespace {
 
+// After some 18 minutes, a peer's kernel gives up on a response that we have not read, and tells us nothing.
+constexpr Milliseconds response_lifetime = Milliseconds{15} * 60 * 1000;
+
 // The kernel reads the first two bytes of an AF_IB request as versions. Zeros ask for no IP interface.
 size_t request_prefix(const SocketAddress& address) noexcept {
   return address.family() == AF_IB ? 2 : 0;
@@ -88,6 +91,7 @@ Status RcConnector::ask(RcChannel& channel) noexcept {
   FV_TRY_ASSIGN(hello, prepare(channel));
   channel.state_ = State::asking;
   channel.silent_ticks_ = 0;
+  channel.unanswered_at_ = coarse_now();
   const size_t prefix = request_prefix(channel.remote_);
   std::array<std::byte, 2 + sizeof hello.bytes> request{};
   std::ranges::copy(hello.view(), request.begin() + prefix);
@@ -163,7 +167,11 @@ void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event)
       status = channel.id_.retry_route(event);
       break;
     case RDMA_CM_EVENT_ROUTE_RESOLVED: status = ask(channel); break;
-    case RDMA_CM_EVENT_CONNECT_RESPONSE: status = finish_asking(channel, event); break;
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+      if (coarse_now() - channel.unanswered_at_ > response_lifetime)
+        return report(channel, {.error = FI_ETIMEDOUT});
+      status = finish_asking(channel, event);
+      break;
     case RDMA_CM_EVENT_ESTABLISHED:
       // Its first frame may have come sooner.
       if (channel.state_ == State::accepting) establish(channel);
@@ -184,6 +192,7 @@ void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event)
 // A peer that computes for minutes answers no request, and neither does a host that is gone. A second
 // request, to a port that nobody can listen on, tells them apart: a live kernel rejects it at once.
 void RcConnector::tick(RcChannel& channel) noexcept {
+  channel.unanswered_at_ = coarse_now();
   // The wait for a route has a limit of its own, and is no fault of the peer's.
   if (channel.state_ == State::resolving && channel.id_.has_asked_for_route()) return;
   const size_t timeout = settings.peer_timeout * ticks_per_second;

@@ -99,6 +99,14 @@ Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* co
   return false;
 }
 
+Status RcMemory::check_writable(IovList parts) noexcept {
+  for (const iovec& part : parts) {
+    const auto bytes = memory::Range::of(part.iov_base, part.iov_len);
+    if (part.iov_len != 0 && (!bytes || !memory::can_be_copied(*bytes, true))) return fail(FI_EFAULT);
+  }
+  return {};
+}
+
 // Registering an inherited region again also proves that its memory is still there.
 const core::Mr* RcMemory::remote_region(uint64_t key) noexcept {
   core::Mr* region = domain_.regions().find(key);

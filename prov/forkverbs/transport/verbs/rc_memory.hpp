@@ -96,6 +96,8 @@ class RcMemory {
   Result<bool> prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, size_t length,
                              void* owner) noexcept;
 
+  static Status check_writable(IovList parts) noexcept;
+
   template <class Function>
   bool with_access(std::span<const Range> ranges, uint64_t rights, Function function) noexcept {
     const std::lock_guard guard{domain_.regions().lock()};
