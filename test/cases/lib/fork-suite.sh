@@ -22,6 +22,10 @@ run_suite() {
   [[ ${FORKVERBS_TEST_FULL:-0} == 0 ]] || options+=(--full)
   # A sanitizer's malloc has no huge pages.
   [[ -z ${FORKVERBS_TEST_SANITIZED:-} ]] || options+=(-x memory/huge-heap)
+  if [[ ${FORKVERBS_TEST_DRIVER:-} == siw ]]; then
+    options+=(-x setup/no-netlink)
+    step setup/no-netlink skip "libibverbs finds an siw device only through netlink"
+  fi
   if [[ -n ${FORKVERBS_TEST_GUEST:-} ]]; then
     options+=(--exclusive)
     before=$(resource_counts)
