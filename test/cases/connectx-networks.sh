@@ -14,7 +14,7 @@ need "$FORKVERBS_BUILD"/test/device/{rdm,msg}_tests "$FORKVERBS_BUILD/fabtests/f
 # passes rdm|msg FILTER
 passes() {
   "$FORKVERBS_BUILD/test/device/$1_tests" --gtest_brief=1 --gtest_also_run_disabled_tests --gtest_filter="$2" |
-    tr -d '[]' | tee /dev/stderr | grep -c '^  PASSED   [1-9]' >/dev/null
+    tr -d '[]' | awk '{ print } /^  PASSED   [1-9]/ { ran = 1 } END { exit !ran }'
 }
 
 # saw COUNT PATTERN
@@ -38,7 +38,7 @@ both_talk() {
 
 without_ip() {
   FORKVERBS_TEST_ADDRESS='' rdm_talks
-  fork_suite rdm new/four-children inherit/endpoint
+  fork_suite rdm -t new/four-children -t inherit/endpoint
 }
 
 probe_reuses_the_path() {

@@ -17,8 +17,8 @@ stock_asks_it() {
   [[ -s $clients ]]
 }
 
-run_suite forkverbs rdm new/four-children
-run_suite forkverbs msg new/four-children
+run_suite forkverbs rdm -t new/four-children
+run_suite forkverbs msg -t new/four-children
 step "no process of ours opened the socket" test ! -s "$clients"
 step "the stock provider does" stock_asks_it
 finish
