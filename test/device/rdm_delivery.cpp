@@ -15,12 +15,23 @@ class Delivery : public RdmTest {
  protected:
   Node& add_independent() { return add({.threading = FI_THREAD_DOMAIN}); }
 
-  // Soft-RoCE maps each queue of a queue pair.
+  // Soft-RoCE maps each queue of a queue pair. The ConnectX model maps none, but has a trace.
   static size_t mapped_queues() {
+    if (const char* model = std::getenv("CONNECTX")) return traced_queue_pairs(model);
     std::ifstream maps{"/proc/self/maps"};
     size_t count = 0;
     for (std::string line; std::getline(maps, line);)
       count += line.find("uverbs") != std::string::npos ? 1 : 0;
+    return count;
+  }
+
+  static size_t traced_queue_pairs(const std::string& model) {
+    std::ifstream trace{model + "/trace"};
+    size_t count = 0;
+    for (std::string line; std::getline(trace, line);) {
+      if (line.starts_with("create kind=qp ")) ++count;
+      if (line.starts_with("destroy kind=qp ")) --count;
+    }
     return count;
   }
 

@@ -76,6 +76,8 @@ TEST_F(Extension, CountsPinnedBytesAndCacheHits) {
   remote.close();
   EXPECT_EQ(status().pinned_bytes, before.pinned_bytes);
 
+  if (std::getenv("CONNECTX") != nullptr)
+    GTEST_SKIP() << "the model runs on any kernel, and few allow a cache";
   for (int i = 0; i < 3; ++i) Region(domain, memory.data(), size, FI_SEND | FI_RECV).close();
   EXPECT_EQ(status().cache_misses, before.cache_misses + 1);
   EXPECT_EQ(status().cache_hits, before.cache_hits + 2);

@@ -11,7 +11,8 @@ printf '%s\n' 5.14 "$(uname -r)" | sort -CV || skip "the model needs Linux 5.14 
 export FORKVERBS_TEST_ADDRESS=198.51.100.1 FORKVERBS_TEST_ADDRESS6=2001:db8:5::1
 unset FORKVERBS_TEST_GUEST
 
-# on_model [SWITCH=VALUE...] COMMAND...: on a model of its own. COMMAND may be a function of the case.
+# on_model [SWITCH=VALUE...] COMMAND...: on a model of its own. COMMAND may be a function of the case,
+# and then sees only those variables that are exported.
 on_model() {
   local switches=()
   while [[ $1 == *=* ]]; do

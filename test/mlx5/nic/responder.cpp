@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // The receiving side of a queue pair.
 #include <algorithm>
+#include <cinttypes>
 
 #include "test/mlx5/nic/queue_pair.hpp"
 
@@ -64,7 +65,11 @@ Answer QueuePair::access(Message& message, bool moves_data) const {
   // The key of an empty transfer is not looked at.
   if (message.remote.length == 0) return Answer::ack;
   const auto target = MemoryKey::translate(message.remote, pd(), number_, right);
-  if (!target) return Answer::access_error;
+  if (!target) {
+    trace("access-denied qp=%u key=%#x address=%#" PRIx64 " length=%" PRIu64, number_, message.remote.key,
+          message.remote.address, message.remote.length);
+    return Answer::access_error;
+  }
   if (!moves_data) return Answer::ack;
 
   if (right == IBV_ACCESS_REMOTE_WRITE) target->pages->write(target->offset, message.data);
