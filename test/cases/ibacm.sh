@@ -9,7 +9,8 @@ need_guest
 need python3 "$FORKVERBS_BUILD/test/device/msg_tests"
 readonly socket=/run/ibacm.sock clients=$TMPDIR/clients
 python3 test/quirks/ibacm.py "$socket" >"$clients" &
-trap 'kill $!; rm -f "$socket"' EXIT
+readonly mock=$!
+trap 'kill "$mock"; rm -f "$socket"' EXIT
 wait_until 30 test -S "$socket"
 
 stock_asks_it() {

@@ -34,8 +34,9 @@ TEST(LibraryStart, AChildCanCallLibfabricWhateverAnotherThreadHadBegun) {
 }  // namespace process_tests
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's names are reserved
-extern "C" int scandir(const char* folder, dirent*** entries, int (*filter)(const dirent*),
-                       int (*compare)(const dirent**, const dirent**)) {
+extern "C" [[gnu::visibility("default")]] int scandir(const char* folder, dirent*** entries,
+                                                      int (*filter)(const dirent*),
+                                                      int (*compare)(const dirent**, const dirent**)) {
   using namespace process_tests;
   if (std::strcmp(folder, last_folder) == 0) {
     is_starting = true;

@@ -59,7 +59,8 @@ TEST_F(Delivery, EveryCreditHasABufferAtAReceiverThatComputes) {
       sent += fi_inject(worker->ep(), &accepted, sizeof accepted, worker->address_of(b)) == 0 ? 1 : 0;
     accepted += sent;
   }
-  EXPECT_GT(accepted, 128U);
+  // More than the receive buffers that an endpoint starts with, unless each connection has its own 16.
+  EXPECT_GT(accepted, std::getenv("FORKVERBS_TEST_OWN_QUEUES") != nullptr ? 48U : 128U);
   for (Node* worker : workers) EXPECT_EQ(worker->try_close(), 0);
   b.paused = false;
   for (size_t i = 0; i < accepted; ++i) succeed(*received[i]);

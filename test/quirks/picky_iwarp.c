@@ -50,13 +50,14 @@ struct ibv_mr* ibv_reg_mr_iova2(struct ibv_pd* pd, void* addr, size_t length, ui
 static void inspect_read(const struct ibv_send_wr* request) {
   if (request->num_sge != 1) object("an iWARP read has exactly one part");
   const struct ibv_sge part = request->sg_list[0];
-  if (part.length == 0) return;
+  if (part.length == 0) object("siw answers an empty read wrongly when it is busy");
   pthread_mutex_lock(&lock);
   struct Sink* sink = find_sink(part.lkey);
   if (sink == NULL || sink->read_up_to == UINT64_MAX)
     object("the sink of an iWARP read needs a remote right");
   if (part.addr < sink->read_up_to) object("a sink was used again, so its remote right outlived its read");
-  sink->read_up_to = part.addr + part.length;
+  // A scratch byte may serve for good.
+  if (part.length > 1) sink->read_up_to = part.addr + part.length;
   pthread_mutex_unlock(&lock);
 }
 

@@ -3,10 +3,10 @@
 
 namespace forkverbs::memory {
 
-Result<PinnedBlock> PinnedBlock::create(ProtectionDomain& domain, size_t bytes) noexcept {
+Result<PinnedBlock> PinnedBlock::create(ProtectionDomain& domain, size_t bytes, int access) noexcept {
   PinnedBlock block;
   FV_TRY_ASSIGN(block.pages_, OwnPages::map(bytes));
-  FV_TRY_ASSIGN(block.registration_, Registration::create(domain, block.pages_, IBV_ACCESS_LOCAL_WRITE));
+  FV_TRY_ASSIGN(block.registration_, Registration::create(domain, block.pages_, access));
   return block;
 }
 

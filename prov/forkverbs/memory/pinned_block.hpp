@@ -10,7 +10,8 @@ namespace forkverbs::memory {
 class PinnedBlock {
  public:
   // Logs nothing. See explain_failure.
-  static Result<PinnedBlock> create(ProtectionDomain& domain, size_t bytes) noexcept;
+  static Result<PinnedBlock> create(ProtectionDomain& domain, size_t bytes,
+                                    int access = IBV_ACCESS_LOCAL_WRITE) noexcept;
 
   PinnedBlock() = default;
   PinnedBlock(PinnedBlock&&) = default;
@@ -20,6 +21,7 @@ class PinnedBlock {
   std::byte* data() const noexcept { return pages_.data(); }
   size_t size() const noexcept { return pages_.size(); }
   uint32_t lkey() const noexcept { return registration_.get()->lkey; }
+  uint32_t rkey() const noexcept { return registration_.get()->rkey; }
   explicit operator bool() const noexcept { return static_cast<bool>(registration_); }
 
  private:

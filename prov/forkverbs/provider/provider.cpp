@@ -105,6 +105,8 @@ fi_provider* start(Name name) noexcept {
   });
   if (error != 0) return nullptr;
   memory::start();
+  // libfabric's own providers start next, and open every device.
+  if (role.is_wanted || filter.empty() || filter.starts_with('^')) memory::prepare_for_drivers();
   FV_INFO(FI_LOG_CORE, PACKAGE_STRING " answers as \"%s\"", registration.name);
   return &registration;
 }

@@ -13,7 +13,6 @@
 #include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
-#include "memory/fork_policy.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "transport/verbs/cm.hpp"
@@ -130,7 +129,6 @@ class Surveyor {
   explicit Surveyor(Memory& memory) noexcept : memory_{memory} {}
 
   void run() {
-    memory::prepare_for_drivers();
     find_interfaces();
     const std::vector<std::string> present = verbs::Device::names();
     const std::vector<std::string> chosen = filter_names(present, settings.device_name.data());

@@ -114,13 +114,13 @@ void RcChannel::post_with_acknowledgement(ibv_send_wr& first) noexcept {
     last->send_flags &= ~IBV_SEND_SIGNALED;
     last = last->next = &read;
   }
-  // A read has exactly one part, and some devices refuse a key of zero even for no bytes.
-  const BouncePool::Buffer& any = transport_.bounce_pool_.any();
-  ibv_sge nothing = part_at(any.data, 0, any.key);
+  // siw answers an empty read with whatever it sent last, if it was busy. So these read a byte.
+  const memory::PinnedBlock& scratch = transport_.scratch_byte_;
+  ibv_sge sink = part_at(scratch.data(), 1, scratch.lkey());
   if (last->num_sge == 0) {
-    last->sg_list = &nothing;
+    last->sg_list = &sink;
     last->num_sge = 1;
-    last->wr.rdma.rkey = 1;
+    last->wr.rdma = {peer_scratch_byte_.address, static_cast<uint32_t>(peer_scratch_byte_.key)};
   }
   post_chain(first);
   transport_.watch(*this);

@@ -228,6 +228,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   CmId id_;
   QueuePair qp_;
   Windows windows_;
+  Range peer_scratch_byte_{};
 
   // Ticks without a sign of life, or since closing began.
   unsigned silent_ticks_ = 0;

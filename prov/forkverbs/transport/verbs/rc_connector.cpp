@@ -66,8 +66,8 @@ Status RcConnector::connect(RcChannel& channel, const SocketAddress& to) noexcep
   return start_resolving(channel.id_, channel.own_events_, to);
 }
 
-// Gives the channel its queue pair, and returns our hello for it.
-Result<Greeting> RcConnector::prepare(RcChannel& channel) noexcept {
+// Gives the channel its queue pair, and returns the private data of our request or answer.
+Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t prefix) noexcept {
   verbs::Device& device = domain_.device();
   if (channel.id_.device_name() != device.name()) {
     FV_WARN(FI_LOG_EP_CTRL, "%s is not reached through %s: open the domain on its network",
@@ -83,23 +83,37 @@ Result<Greeting> RcConnector::prepare(RcChannel& channel) noexcept {
   }
   channel.longest_rdma_ = longest_rdma_;
   FV_TRY(transport_.create_queue_pair(channel));
-  return handshake_->hello_for(channel);
+  Greeting hello;
+  FV_TRY_ASSIGN(hello, handshake_->hello_for(channel));
+  Message message(prefix);
+  message.insert(message.end(), hello.view().begin(), hello.view().end());
+  if (!channel.is_iwarp_) return message;
+  const memory::PinnedBlock& scratch = transport_.scratch_byte_;
+  const Range range{reinterpret_cast<uintptr_t>(scratch.data()), 1, scratch.rkey()};
+  message.resize(sizeof hello.bytes + sizeof range);
+  std::memcpy(&message[sizeof hello.bytes], &range, sizeof range);
+  return message;
+}
+
+Status RcConnector::take_scratch_byte(RcChannel& channel, Bytes message) noexcept {
+  if (!channel.is_iwarp_) return {};
+  if (message.size() < sizeof(Greeting::bytes) + sizeof(Range)) return fail(EPROTO);
+  std::memcpy(&channel.peer_scratch_byte_, &message[sizeof(Greeting::bytes)], sizeof(Range));
+  return {};
 }
 
 Status RcConnector::ask(RcChannel& channel) noexcept {
-  Greeting hello;
-  FV_TRY_ASSIGN(hello, prepare(channel));
+  Message request;
+  FV_TRY_ASSIGN(request, prepare(channel, request_prefix(channel.remote_)));
   channel.state_ = State::asking;
   channel.silent_ticks_ = 0;
   channel.unanswered_at_ = coarse_now();
-  const size_t prefix = request_prefix(channel.remote_);
-  std::array<std::byte, 2 + sizeof hello.bytes> request{};
-  std::ranges::copy(hello.view(), request.begin() + prefix);
-  return channel.qp_.connect(channel.id_, {request.data(), prefix + hello.size});
+  return channel.qp_.connect(channel.id_, {request.data(), request.size()});
 }
 
 Status RcConnector::finish_asking(RcChannel& channel, const CmEvent& event) noexcept {
   FV_TRY(handshake_->on_answer(channel, event.data()));
+  FV_TRY(take_scratch_byte(channel, event.data()));
   if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) FV_TRY(channel.qp_.finish_connect(channel.id_));
   establish(channel);
   // On iWARP, the side that accepted may send only after it has heard from this one.
@@ -152,9 +166,12 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
   channel->id_ = std::move(event.request);
   channel->id_.set_owner(&channel->own_events_);
   channel->state_ = State::accepting;
-  const Status status = prepare(*channel).and_then([&](const Greeting& answer) {
-    return channel->qp_.accept(channel->id_, event.parameters, answer.view());
-  });
+  const Status status =
+      take_scratch_byte(*channel, event.data())
+          .and_then([&] { return prepare(*channel, 0); })
+          .and_then([&](const Message& answer) {
+            return channel->qp_.accept(channel->id_, event.parameters, {answer.data(), answer.size()});
+          });
   if (!status) report(*channel, {.error = -status.error()});
 }
 

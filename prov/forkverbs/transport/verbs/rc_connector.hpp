@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <boost/container/static_vector.hpp>
+
 #include "transport/verbs/rc_channel.hpp"
 
 namespace forkverbs::transport {
@@ -28,7 +30,9 @@ class RcConnector {
 
  private:
   Status start_resolving(CmId& id, RcChannel::EventOwner& owner, const SocketAddress& to) noexcept;
-  Result<Greeting> prepare(RcChannel& channel) noexcept;
+  using Message = boost::container::static_vector<std::byte, sizeof(Greeting::bytes) + sizeof(Range)>;
+  Result<Message> prepare(RcChannel& channel, size_t prefix) noexcept;
+  static Status take_scratch_byte(RcChannel& channel, Bytes message) noexcept;
   Status ask(RcChannel& channel) noexcept;
   Status finish_asking(RcChannel& channel, const CmEvent& event) noexcept;
   void handle_request(CmEvent& event) noexcept;

@@ -111,8 +111,6 @@ class BouncePool {
   // Pins the first buffers now, so that sending works even if no more can be pinned.
   Status create() noexcept;
 
-  // Somewhere for a read of no bytes to point.
-  const Buffer& any() const noexcept { return blocks_.front().buffers.front(); }
   bool has_free() const noexcept { return free_ != nullptr; }
   // `channels` sets how far the pool may grow, except for a channel's first buffer: peers that take
   // nothing for a while must not stop the sends to others.

@@ -26,6 +26,10 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   FV_TRY(catching([this] { return add_shard(first_cq_entries); }));
   first_cq_ = shards_.front().cq.get();
   FV_TRY(bounce_pool_.create());
+  if (device.is_iwarp()) {
+    constexpr int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+    FV_TRY_ASSIGN(scratch_byte_, memory::PinnedBlock::create(domain_.pd(), 1, access));
+  }
   FV_TRY(connector_.open(handshake));
   FV_TRY(connector_.bind(address));
   FV_TRY(descriptors_.add(connector_.fd(), connection_event));
@@ -311,6 +315,9 @@ void RcTransport::tick() noexcept {
     } else if (channel.silent_ticks_ >= settings.peer_timeout * ticks_per_second) {
       // TCP would take a quarter of an hour to give up on a dead host.
       connector_.report(channel, {FI_ETIMEDOUT});
+    } else if (finished == 0 && channel.silent_ticks_ == 1) {
+      // siw can overlook what comes just as it accepts, until more follows.
+      channel.ping();
     }
   });
   if (events_->on_tick() || !ticking_.empty() || stuck_at_ != nullptr) schedule_tick();

@@ -221,6 +221,8 @@ class RcTransport {
   std::list<CqShard> shards_;
   size_t spare_completions_ = shared_completions;
   BouncePool bounce_pool_{domain_};
+  // On iWARP, the source and the sink of the reads that acknowledge. Nothing depends on its value.
+  memory::PinnedBlock scratch_byte_;
   Doorbell doorbell_;
   RcMemory memory_{domain_};
   RcConnector connector_{*this, domain_};
