@@ -15,5 +15,7 @@ count_on_model CONNECTX_LINK=roce test/cases/msg.sh
 if [[ ${FORKVERBS_TEST_FULL:-0} == 1 ]]; then
   count_on_model CONNECTX_LINK=roce CONNECTX_COPY_ON_FORK=0 'CONNECTX_INJECT=read-delay 2' test/cases/rdm.sh
   count_on_model test/cases/msg.sh
+  step "killed, slow and restarting peers" on_model test/cases/faults.sh
+  step "bad peers" on_model test/cases/bad-peers.sh
 fi
 finish

@@ -70,6 +70,8 @@ fork_suite() {
   [[ ${FORKVERBS_TEST_FULL:-0} == 0 ]] || options+=(--full)
   # That case goes by the kernel's version, and not by what it reports.
   [[ ${CONNECTX_COPY_ON_FORK:-} != 0 ]] || options+=(-x memory/many-regions)
+  # This one compares with the count of pinned pages, which is too low once io_uring has used up a user's limit.
+  [[ $EUID == 0 || $(ulimit -l) == unlimited ]] || options+=(-x memory/pools-not-copied)
   "$FORKVERBS_BUILD/fabtests/fork/fi_forkverbs_fork" "${options[@]}" "${@:2}" || return
   wait_until 20 model_is_empty
 }

@@ -167,6 +167,26 @@ TEST_F(ByIp, APathQueryCanTimeOutAndIsTraced) {
   EXPECT_EQ(traced("tos=106"), 2U);
 }
 
+TEST_F(ByIp, AKnownPathCanBeGivenInPlaceOfAQuery) {
+  const Side side;
+  const ibv_ah_attr own = side.own_address();
+  ibv_path_data known{.flags = IBV_PATH_FLAG_PRIMARY,
+                      .path = {.dgid = own.grh.dgid, .sgid = own.grh.dgid, .dlid = htobe16(own.dlid)}};
+  const auto give = [&] {
+    return rdma_set_option(client.id.get(), RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &known, sizeof known);
+  };
+  const size_t queries = traced("path-query");
+  ASSERT_EQ(rdma_resolve_addr(client.id.get(), nullptr, address(), 50), 0);
+  client.next();
+  EXPECT_EQ(give(), -1);
+  known.flags |= IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_BIDIRECTIONAL;
+  ASSERT_EQ(give(), 0);
+  EXPECT_EQ(client.next().type, RDMA_CM_EVENT_ROUTE_RESOLVED);
+  ASSERT_EQ(call_with(rdma_connect, client.id.get(), ""), 0);
+  accepted.reset(server.next().id);
+  EXPECT_EQ(traced("path-query"), queries);
+}
+
 TEST_F(ByIp, EceOptionsReachTheListener) {
   client.resolve(address());
   ibv_ece options{0x15b3, 0x30000002};

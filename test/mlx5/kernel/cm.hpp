@@ -53,6 +53,7 @@ struct Path {
   uint64_t service_id;
   uint8_t traffic_class;
   uint8_t service_level;
+  uint16_t lid = port.lid();
 };
 
 // A real fabric's is about 18, which would make a test wait 17 s for a dead peer instead of 1 s.
@@ -83,6 +84,8 @@ class CmId : public std::enable_shared_from_this<CmId> {
   void listen(uint32_t backlog);
   void resolve_address(const CmAddress& source, const CmAddress& destination, Clock::duration timeout);
   void resolve_route(Clock::duration timeout);
+  // Takes a path that the program already has, in place of a query.
+  void set_path(const Path& path);
 
   // Connections.
   void connect(const rdma_ucm_conn_param& parameters, const rdma_ucm_ece& ece);

@@ -269,6 +269,16 @@ void CmId::resolve_route(Clock::duration timeout) {
   });
 }
 
+void CmId::set_path(const Path& path) {
+  require(state_ == State::address_resolved && port.index_of(path.source), EINVAL);
+  trace("set-path pid=%d sl=%u", creator_, path.service_level);
+  path_ = path;
+  // A request takes its service id from the address, whatever the path says.
+  path_->service_id = service_id_of(destination_);
+  state_ = State::route_resolved;
+  report(CmEvent::route_resolved);
+}
+
 void announce_address_change() {
   for (const auto& [_, id] : ids) {
     if (id->has_device() && id->source().family() != AF_IB) id->report(CmEvent::addr_change);

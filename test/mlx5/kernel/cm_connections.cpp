@@ -139,7 +139,7 @@ void CmId::send_request(const ConnectRequest& request, unsigned attempt) {
     uint8_t reason = 0;
     CmId* listener = find_listener(request, reason);
     // A listener whose backlog is full says nothing, and the request is sent again.
-    if (!port.is_up ||
+    if (!port.receives(request.path.lid, port.is_roce(), request.path.destination) ||
         (listener != nullptr && listener->file->unread_requests(*listener) >= listener->backlog_))
       return self.send_request(request, attempt + 1);
     if (listener == nullptr) return self.receive_reject(reason, {});

@@ -11,6 +11,8 @@
 namespace connectx {
 namespace {
 
+constexpr uint32_t primary_path = IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL;
+
 CmAddress address_in(const __kernel_sockaddr_storage& storage, uint16_t size) {
   CmAddress address;
   std::memcpy(&address.ib, &storage, std::min<size_t>(size, sizeof address.ib));
@@ -44,6 +46,15 @@ ibv_path_record record_of(const Path& path) {
   std::ranges::copy(path.source, record.sgid.raw);
   std::ranges::copy(path.destination, record.dgid.raw);
   return record;
+}
+
+Path path_in(const ibv_path_record& record) {
+  return {std::to_array(record.sgid.raw),
+          std::to_array(record.dgid.raw),
+          be64toh(record.service_id),
+          record.tclass,
+          static_cast<uint8_t>(be16toh(record.qosclass_sl) & 0xf),
+          be16toh(record.dlid)};
 }
 
 }  // namespace
@@ -213,6 +224,14 @@ void CmFile::get_event(const Command& command) {
 void CmFile::set_option(const Command& command) const {
   const auto asked = command.as<rdma_ucm_set_option>();
   CmId& id = id_at(asked.id);
+  if (asked.level == RDMA_OPTION_IB && asked.optname == RDMA_OPTION_IB_PATH) {
+    require(asked.optlen % sizeof(ibv_path_data) == 0, EINVAL);
+    std::vector<ibv_path_data> given(asked.optlen / sizeof(ibv_path_data));
+    command.caller.copy_in(asked.optval, std::as_writable_bytes(std::span{given}));
+    const auto primary = std::ranges::find(given, primary_path, &ibv_path_data::flags);
+    require(primary != given.end(), EINVAL);
+    return id.set_path(path_in(primary->path));
+  }
   require(asked.level == RDMA_OPTION_ID && asked.optname <= RDMA_OPTION_ID_ACK_TIMEOUT, ENOSYS);
   const auto read = [&](auto value) -> int {
     require(asked.optlen == sizeof value, EINVAL);
@@ -231,8 +250,7 @@ void CmFile::query(const Command& command) const {
       uint32_t count, reserved, flags, also_reserved;
       ibv_path_record record;
     } paths{};
-    if (id.path())
-      paths = {1, 0, IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL, 0, record_of(*id.path())};
+    if (id.path()) paths = {1, 0, primary_path, 0, record_of(*id.path())};
     return command.respond(asked.response, paths);
   }
   require(asked.option == RDMA_USER_CM_QUERY_ADDR || asked.option == RDMA_USER_CM_QUERY_GID, ENOSYS);

@@ -147,6 +147,8 @@ void write_sysfs(const std::string& root) {
   put(slot / "modalias", "pci:v000015B3d00001017sv000015B3sd00000001bc02sc07i00");
   put(card / "node_type", "1: CA");
   put(card / "node_guid", "0200:0000:0000:0001");
+  put(card / "ports/1/state", "4: ACTIVE");
+  put(card / "ports/1/link_layer", port.is_roce() ? "Ethernet" : "InfiniBand");
   put(card / "ports/1/pkeys/0", "0xffff");
   for (uint32_t index = 0; index < gid_table_length; ++index) {
     const std::string name = std::to_string(index);

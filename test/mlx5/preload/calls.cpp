@@ -114,6 +114,10 @@ int pin(int fd, const Reply& asked) {
 
 }  // namespace
 
+const char* model_folder() {
+  return folder;
+}
+
 int open_registers() {
   char path[sizeof sockaddr_un::sun_path];
   std::snprintf(path, sizeof path, "%s/%s", folder, registers_file);

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
-// The C library's entry points through which rdma-core reaches the files in /dev/infiniband.
+// The C library's entry points through which rdma-core reaches the files in /dev/infiniband, and
+// through which other programs read about the device in /sys.
 #undef _FORTIFY_SOURCE
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <sys/ioctl.h>
@@ -13,6 +15,7 @@
 
 #include <cerrno>
 #include <cstdarg>
+#include <cstdio>
 #include <iterator>
 #include <string_view>
 
@@ -51,11 +54,27 @@ const char* stand_in(const char* path) {
   return device_at(path) == Device::none ? path : "/dev/zero";
 }
 
-int open_file(const char* path, int flags, va_list arguments) {
+// rdma-core follows SYSFS_PATH by itself, but UCX and fi_forkverbs_check do not.
+class SysfsPath {
+ public:
+  explicit SysfsPath(const char* path) : path_(path) {
+    if (!std::string_view{path}.starts_with("/sys/class/infiniband")) return;
+    std::snprintf(moved_, sizeof moved_, "%s%s", model_folder(), path);
+    path_ = moved_;
+  }
+
+  const char* get() const { return path_; }
+
+ private:
+  const char* path_;
+  char moved_[256];
+};
+
+int open_file(int folder, const char* path, int flags, va_list arguments) {
   const Device device = device_at(path);
   if (device == Device::none) {
     const bool creates = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
-    return NEXT(open)(path, flags, creates ? va_arg(arguments, mode_t) : 0);
+    return NEXT(openat)(folder, SysfsPath{path}.get(), flags, creates ? va_arg(arguments, mode_t) : 0);
   }
   const int fd = connect_to_model(device == Device::verbs ? verbs_socket : cm_socket, flags);
   if (fd < 0) return fd;
@@ -90,9 +109,26 @@ extern "C" {
 int open(const char* path, int flags, ...) {
   va_list arguments;
   va_start(arguments, flags);
-  const int fd = connectx::open_file(path, flags, arguments);
+  const int fd = connectx::open_file(AT_FDCWD, path, flags, arguments);
   va_end(arguments);
   return fd;
+}
+
+int openat(int folder, const char* path, int flags, ...) {
+  va_list arguments;
+  va_start(arguments, flags);
+  const int fd = connectx::open_file(folder, path, flags, arguments);
+  va_end(arguments);
+  return fd;
+}
+
+DIR* opendir(const char* path) {
+  return NEXT(opendir)(connectx::SysfsPath{path}.get());
+}
+
+// C++ streams open their files with this.
+FILE* fopen64(const char* path, const char* mode) {
+  return NEXT(fopen64)(connectx::SysfsPath{path}.get(), mode);
 }
 
 int access(const char* path, int mode) noexcept {

@@ -19,7 +19,9 @@
 
 namespace connectx {
 
-// Returns a descriptor, or -1 with errno set.
+const char* model_folder();
+
+// These return a descriptor, or -1 with errno set.
 int open_registers();
 int connect_to_model(const char* socket_name, int flags);
 
