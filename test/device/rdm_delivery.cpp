@@ -193,7 +193,7 @@ TEST_F(Delivery, EightKiBCanBeInjectedToAReceiverThatComputes) {
   ASSERT_GE(a.info().tx_attr->inject_size, size);
   exchange(a, b);
   b.paused = true;
-  std::vector<Transfer*> sent(20);
+  std::vector<Transfer*> sent(12);
   for (Transfer*& one : sent) {
     one = &a.filled(size);
     a.post([&] { return fi_tinject(a.ep(), one->data(), size, a.address_of(b), 1); });

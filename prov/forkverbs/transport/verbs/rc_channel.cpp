@@ -225,14 +225,19 @@ void RcChannel::close(int error) noexcept {
   doorbell_.ring();
   // Its completion tells which unsignalled requests had finished.
   if (!will_be_idle()) ping();
-  qp_.disconnect(id_);
-  id_ = {};
-  end_probe();
+  // On iWARP, destroying an id blocks until its request has been answered, so that is put off.
+  if (!is_iwarp_ || is_answered_) disconnect();
+  if (!probe_qp_) end_probe();
   has_loan_ = std::exchange(allowance_, 0) == SendRing::depth;
   state_ = State::closing;
   error_ = error;
   silent_ticks_ = 0;
   transport_.begin_closing(*this);
+}
+
+void RcChannel::disconnect() noexcept {
+  qp_.disconnect(id_);
+  id_ = {};
 }
 
 void RcChannel::end_probe() noexcept {
@@ -241,6 +246,7 @@ void RcChannel::end_probe() noexcept {
 }
 
 void RcChannel::destroy_queue_pair() noexcept {
+  id_ = {};
   end_probe();
   windows_.end_all();
   qp_.destroy();

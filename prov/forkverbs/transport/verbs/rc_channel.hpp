@@ -198,6 +198,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   }
   void release(BouncePool::Buffer& buffer, bool succeeded) noexcept;
   void destroy_queue_pair() noexcept;
+  void disconnect() noexcept;
   void end_probe() noexcept;
 
   uint32_t qp_number_ = 0;
@@ -234,6 +235,8 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   unsigned silent_ticks_ = 0;
   uint32_t finished_at_last_tick_ = 0;
   bool host_answered_ = false;
+  // No request of ours is on its way.
+  bool is_answered_ = true;
   // When we last knew that no answer to our request had come.
   Milliseconds unanswered_at_ = 0;
   // iWARP connects only real queue pairs.

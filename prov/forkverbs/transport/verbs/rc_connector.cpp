@@ -108,7 +108,9 @@ Status RcConnector::ask(RcChannel& channel) noexcept {
   channel.state_ = State::asking;
   channel.silent_ticks_ = 0;
   channel.unanswered_at_ = coarse_now();
-  return channel.qp_.connect(channel.id_, {request.data(), request.size()});
+  FV_TRY(channel.qp_.connect(channel.id_, {request.data(), request.size()}));
+  channel.is_answered_ = false;
+  return {};
 }
 
 Status RcConnector::finish_asking(RcChannel& channel, const CmEvent& event) noexcept {
@@ -176,6 +178,8 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
 }
 
 void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event) noexcept {
+  channel.is_answered_ |= event.type != RDMA_CM_EVENT_ADDR_CHANGE;
+  if (channel.state_ == State::closing) return channel.disconnect();
   Status status;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED: status = channel.id_.resolve_route(); break;

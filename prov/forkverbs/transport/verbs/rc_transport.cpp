@@ -205,6 +205,7 @@ bool RcTransport::advance_closing() noexcept {
   if (stuck_at_ != nullptr) return false;
   bool moved = false;
   for_each_item(closing_, [&](RcChannel& channel) {
+    if (channel.id_ || channel.probe_) return;
     if (channel.close_step_ == Step::flushing) {
       if (!channel.is_idle() && !channel.is_broken_ && channel.silent_ticks_ < flush_ticks) return;
       channel.close_step_ = Step::flushed;
