@@ -142,12 +142,17 @@ TEST_P(MsgTransfers, AFencedSendCarriesWhatTheReadBeforeItFetched) {
         "fi_read");
   Parts out(source, half);
   const fi_msg outgoing = out.message(&context);
-  EXPECT_EQ(fi_sendmsg(client, &outgoing, FI_TRIGGER), -FI_EBADFLAGS);
   check(fi_sendmsg(client, &outgoing, FI_FENCE), "fi_sendmsg");
   expect_sent(FI_RMA | FI_READ);
   expect_sent(FI_MSG | FI_SEND);
   expect_received(FI_MSG | FI_RECV, half);
   EXPECT_TRUE(has_pattern(target.slice(0, half), 1));
+}
+
+TEST_P(MsgTransfers, AFlagThatCannotBeHonouredIsRefused) {
+  Parts out(source, room);
+  const fi_msg outgoing = out.message(&context);
+  EXPECT_EQ(fi_sendmsg(client, &outgoing, FI_TRIGGER), -FI_EBADFLAGS);
 }
 
 TEST_P(MsgTransfers, WhatArrivedBeforeAShutdownIsReceived) {

@@ -50,6 +50,8 @@ TEST_F(Versions, ARequestOfAnotherVersionIsRefusedWithOurs) {
   auto* destination = reinterpret_cast<sockaddr*>(&address_of_a);
   check_errno(rdma_resolve_addr(id, nullptr, destination, 2000), "rdma_resolve_addr");
   expect_event(RDMA_CM_EVENT_ADDR_RESOLVED);
+  if (id->verbs->device->transport_type == IBV_TRANSPORT_IWARP)
+    GTEST_SKIP() << "version 1 never ran on iWARP";
   check_errno(rdma_resolve_route(id, 2000), "rdma_resolve_route");
   expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
   const std::array<char, 32> hello{'F', 'V', 'R', 'B', 1, 1};
@@ -70,7 +72,8 @@ TEST_F(Versions, ASendToAnotherVersionFailsAtOnce) {
   Transfer& sent = a.send(a.address_of(name));
   const Event request = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST);
   EXPECT_EQ(request.data.substr(0, 6), "FVRB\2\2");
-  EXPECT_EQ(rdma_reject(request.id, "FVRB\1\1\1", 7), 0);
+  const std::array<char, 31> refusal{'F', 'V', 'R', 'B', 1, 1, 1};
+  EXPECT_EQ(rdma_reject(request.id, refusal.data(), refusal.size()), 0);
   rdma_destroy_id(request.id);
   EXPECT_EQ(next(sent).err, EPROTO);
 }

@@ -23,6 +23,12 @@ bool means_nobody_listens(const CmEvent& rejection) noexcept {
          (rejection.status == -ECONNREFUSED && rejection.data().empty());
 }
 
+// A refusal is padded to its full length, because siw leaves bytes of its own in front of it.
+Bytes refusal_in(const CmEvent& rejection, bool is_iwarp) noexcept {
+  const Bytes data = rejection.data();
+  return is_iwarp ? data.last(std::min(data.size(), sizeof(Greeting::bytes))) : data;
+}
+
 }  // namespace
 
 Status RcConnector::open(Handshake<RcChannel>& handshake) noexcept {
@@ -156,12 +162,12 @@ void RcConnector::handle_events() noexcept {
 void RcConnector::handle_request(CmEvent& event) noexcept {
   const SocketAddress caller = event.request.peer_address().with_service_of(address_);
   const Bytes hello = event.data().subspan(std::min(request_prefix(caller), event.data().size()));
-  Greeting refusal;
+  Greeting refusal{};
   RcChannel* channel = handshake_->on_request(caller, hello, refusal);
   if (channel == nullptr) {
     const process::RdmaCoreSection section;
     // It fails if the caller has withdrawn, which is no fault. Destroying the id rejects it anyway.
-    rdma_reject(event.request.get(), refusal.bytes.data(), static_cast<uint8_t>(refusal.size));
+    rdma_reject(event.request.get(), refusal.bytes.data(), sizeof refusal.bytes);
     return;
   }
   channel->remote_ = caller;
@@ -204,7 +210,8 @@ void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event)
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: break;
     case RDMA_CM_EVENT_REJECTED:
-      return report(channel, {FI_ECONNREFUSED, means_nobody_listens(event), event.data()});
+      return report(channel,
+                    {FI_ECONNREFUSED, means_nobody_listens(event), refusal_in(event, channel.is_iwarp_)});
     default: return report(channel, {.error = event.error()});
   }
   if (!status) report(channel, {.error = -status.error(), .is_final = status.error() != -FI_EADDRINUSE});
