@@ -41,8 +41,8 @@ void expect_success(const std::vector<Variables>& runs, void (*body)(const Domai
 // Four pages of one size, with a pattern at the start of each.
 class FourPages : public Mapping {
  public:
-  explicit FourPages(size_t page_size)
-      : Mapping{4 * page_size, MAP_PRIVATE | (page_size == page ? 0 : MAP_HUGETLB)}, page_size_{page_size} {
+  explicit FourPages(size_t page_size, int sharing = MAP_PRIVATE)
+      : Mapping{4 * page_size, sharing | (page_size == page ? 0 : MAP_HUGETLB)}, page_size_{page_size} {
     for (size_t index = 0; index < 4; ++index) fill_pattern({at(index), 256}, index);
   }
 
@@ -93,6 +93,53 @@ TEST(MemoryAdvice, TheProgramsOwnStaysOn) {
   expect_success({{advising}, {fork_safe}}, register_over_the_programs_advice);
 }
 
+// Linux 7.3 refuses MADV_DOFORK on huge pages, so another library's advice on one never comes off.
+bool huge_pages_keep_advice() {
+  const Mapping trial{huge_page, MAP_PRIVATE | MAP_HUGETLB};
+  return madvise(trial.data(), huge_page, MADV_DOFORK) != 0;
+}
+
+std::vector<size_t> page_sizes_that_lose_advice() {
+  if (huge_pages_keep_advice()) return {page};
+  return {page, huge_page};
+}
+
+void register_huge_pages_and_fork(const Domain& domain, const FourPages& pages) {
+  {
+    const Region part{domain, pages.at(1) + 100, 100, any_access};
+    const Region whole{domain, pages.at(1), 2 * huge_page, any_access};
+    pages.expect_all_in_child();
+  }
+  pages.expect_advice("....", "with no registration");
+  pages.expect_all_in_child();
+}
+
+TEST(MemoryAdvice, HugePagesReachChildrenDuringAndAfterARegistration) {
+  expect_success({{advising}, {fork_safe}, {advising, fork_safe}, {fork_safe, huge_pages_safe}},
+                 [](const Domain& domain) {
+                   for (const int sharing : {MAP_PRIVATE, MAP_SHARED})
+                     register_huge_pages_and_fork(domain, FourPages{huge_page, sharing});
+                 });
+}
+
+// libibverbs in the child still counts the parent's registration of that address.
+TEST(MemoryAdvice, AChildMapsHugePagesWhereItsParentHasARegion) {
+  expect_success({{fork_safe}}, [](const Domain& domain) {
+    const FourPages pages{huge_page};
+    const auto map_again = [&](int flags) {
+      flags |= MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+      require(mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED, "mmap");
+      for (size_t index = 0; index < 4; ++index) fill_pattern({pages.at(index), 256}, index);
+    };
+    map_again(0);
+    const Region parents{domain, pages.at(1), page, any_access};
+    Child{[&](const Channel&) {
+      map_again(MAP_HUGETLB);
+      register_huge_pages_and_fork(Domain{options_for(FI_EP_MSG)}, pages);
+    }}.join();
+  });
+}
+
 // Another user of verbs in the same process.
 class OtherLibrary {
  public:
@@ -137,7 +184,7 @@ void share_a_page(const Domain& domain, size_t size, bool ours_first, bool ours_
 }
 
 void share_pages_in_every_order(const Domain& domain) {
-  for (const size_t size : {page, huge_page}) {
+  for (const size_t size : page_sizes_that_lose_advice()) {
     for (const int order : {0, 1, 2, 3}) share_a_page(domain, size, (order & 1) != 0, (order & 2) != 0);
   }
 }
@@ -149,7 +196,7 @@ TEST(MemoryAdvice, AnotherLibrarysLastsAsLongAsItsRegistration) {
 // A kernel that copies needs no advice, but an earlier one is still not ours to remove, or to prolong.
 TEST(MemoryAdvice, AnotherLibrarysEarlierOneStaysOnEveryKernel) {
   expect_success({{fork_safe}}, [](const Domain& domain) {
-    for (const size_t size : {page, huge_page}) {
+    for (const size_t size : page_sizes_that_lose_advice()) {
       for (const bool ours_ends_first : {false, true}) share_a_page(domain, size, false, ours_ends_first);
     }
     const OtherLibrary other;
@@ -176,6 +223,7 @@ TEST(MemoryAdvice, AChildTellsItsParentsCountsFromAnotherLibrarys) {
 
 // libibverbs can register part of a huge page only because we have advised it, and cannot unmark that part.
 TEST(MemoryAdvice, AHugePageThatAnotherLibraryHadPartOfComesBackToChildren) {
+  if (huge_pages_keep_advice()) GTEST_SKIP() << "on this kernel, the provider never advises a huge page";
   expect_success({{advising, fork_safe}}, [](const Domain& domain) {
     const OtherLibrary other;
     const FourPages pages{huge_page};

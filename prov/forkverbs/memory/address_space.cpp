@@ -116,6 +116,18 @@ void prepare_to_split(Range bytes) noexcept {
   syscall(SYS_futex, pages.start, FUTEX_CMP_REQUEUE, 0L, 0L, pages.end - page, 0L);
 }
 
+// The kernel refuses it on every mapping that cannot expand. So the vDSO, which has no advice to lose, can
+// stand in for a huge page.
+bool huge_page_advice_is_permanent() noexcept {
+  static constinit std::atomic<int> is_permanent{-1};
+  if (is_permanent < 0) {
+    void* const vdso = reinterpret_cast<void*>(getauxval(AT_SYSINFO_EHDR));
+    const bool is_refused = madvise(vdso, base_page_size(), MADV_DOFORK) != 0 && errno == EINVAL;
+    is_permanent = is_refused && kernel_is_at_least("5.13") ? 1 : 0;
+  }
+  return is_permanent != 0;
+}
+
 size_t max_map_count() noexcept {
   constexpr size_t kernel_default = 65530;
   ProcLines lines{"/proc/sys/vm/max_map_count"};

@@ -44,6 +44,9 @@ Range in_first_mapping(Range pages) noexcept;
 // Call before advising the range, so that its mappings are whole again when the advice has come off.
 void prepare_to_split(Range bytes) noexcept;
 
+// Whether the kernel refuses MADV_DOFORK on hugetlb pages, as 7.3 does. Such a kernel copies pinned pages.
+bool huge_page_advice_is_permanent() noexcept;
+
 size_t max_map_count() noexcept;
 size_t count_mappings() noexcept;
 

@@ -62,10 +62,9 @@ Result<Registration> Registration::create(ProtectionDomain& domain, void* start,
   FV_TRY_ASSIGN(bytes, Range::of(start, length));
   const TrackingSection section;
   Registration registration;
-  FV_TRY_ASSIGN(registration.guard_, guard_from_fork(bytes));
+  FV_TRY(registration.protection_.protect(bytes));
   FV_TRY(registration.pin(domain, bytes, access));
-  // On a kernel that copies, this takes libibverbs' needless advice off again, unless others gave some.
-  if (!withholds_pages() && !registration.guard_.is_shared()) registration.guard_.reset();
+  registration.protection_.lift_needless_advice();
   return registration;
 }
 
@@ -82,7 +81,7 @@ Result<Registration> Registration::create(ProtectionDomain& domain, const OwnPag
 
 Registration& Registration::operator=(Registration&& other) noexcept {
   reset();
-  guard_ = std::move(other.guard_);
+  protection_ = std::exchange(other.protection_, {});
   mr_ = std::exchange(other.mr_, nullptr);
   pinned_bytes_ = other.pinned_bytes_;
   origin_ = other.origin_;
@@ -94,9 +93,10 @@ void Registration::reset() noexcept {
     const TrackingSection section;
     ibv_dereg_mr(mr);
     statistics.pinned_bytes -= pinned_bytes_;
+    // The pages need their protection for as long as the NIC can reach them.
+    return protection_.reset();
   }
-  // The pages need their guard for as long as the NIC can reach them.
-  guard_.reset();
+  protection_.reset();
 }
 
 Status Registration::pin(ProtectionDomain& domain, Range bytes, int access) noexcept {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "memory/fork_guard.hpp"
+#include "memory/fork_protection.hpp"
 #include "memory/own_pages.hpp"
 #include "memory/protection_domain.hpp"
 
@@ -25,12 +25,12 @@ class Registration {
   void reset() noexcept;
 
   // Its pages have MADV_DONTFORK for as long as it lasts.
-  bool keeps_advice() const noexcept { return static_cast<bool>(guard_); }
+  bool keeps_advice() const noexcept { return protection_.keeps_advice(); }
 
  private:
   Status pin(ProtectionDomain& domain, Range bytes, int access) noexcept;
 
-  ForkGuard guard_;
+  ForkProtection protection_;
   // Not a verbs::Handle, which would hold the lock of all control calls while pages are unpinned.
   ibv_mr* mr_ = nullptr;
   size_t pinned_bytes_ = 0;
