@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 5.10
-# full-runs-on: 6.1 6.12
+# full-runs-on: 6.1 6.12 7.3
 # fi_forkverbs_check passes a sound machine, and names the cure for each fault.
 . "$(dirname "$0")/lib/case.sh"
 

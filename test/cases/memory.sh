@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: 5.10 6.12
-# full-runs-on: 6.1
+# full-runs-on: 6.1 7.3
 # time-limit: 240
 # The registration cache, the memory settings and the limits, through the public API.
 . "$(dirname "$0")/lib/case.sh"

@@ -52,6 +52,12 @@ TEST_P(ChangedBuffer, WasReadOnlyForAMoment) {
   transfer();
 }
 
+TEST_P(ChangedBuffer, WasAGuardRegionForAMoment) {
+  transfer_until_cached();
+  if (!try_to_guard_and_unguard(place.body())) GTEST_SKIP() << "guard regions came with Linux 6.13";
+  transfer();
+}
+
 TEST_P(ChangedBuffer, HasASegmentAttachedOverIt) {
   transfer_until_cached();
   attach_segment_over(place.body());

@@ -36,12 +36,20 @@ char* next_lonely_address() {
   return reinterpret_cast<char*>(middle + taken++ % count * stride);
 }
 
+bool kernel_is_at_least(const char* release) {
+  utsname kernel{};
+  uname(&kernel);
+  return strverscmp(kernel.release, release) >= 0;
+}
+
 }  // namespace
 
 bool kernel_allows_caching() {
-  utsname kernel{};
-  uname(&kernel);
-  return strverscmp(kernel.release, "5.19") >= 0 && strverscmp(kernel.release, "6.13") < 0;
+  return kernel_is_at_least("5.19") && !kernel_is_at_least("6.13");
+}
+
+bool kernel_allows_caching_huge_pages() {
+  return kernel_is_at_least("5.19");
 }
 
 Conversation::Conversation(Conversation* sibling)
@@ -83,10 +91,10 @@ void Conversation::transfer(Way way, Slice memory) {
   check_pattern(goes_out ? other : memory, seed, name_of(way));
 }
 
-void Conversation::transfer_until_cached(Way way, Slice memory) {
+void Conversation::transfer_until_cached(Way way, Slice memory, PageSize pages) {
   transfer(way, memory);
   const uint64_t hits = status().cache_hits;
-  for (const Deadline deadline; kernel_allows_caching() && status().cache_hits == hits;) {
+  for (const Deadline deadline; is_cached(pages) && status().cache_hits == hits;) {
     require(!deadline.expired(), "a buffer that is used again and again is never cached");
     transfer(way, memory);
   }
@@ -102,11 +110,12 @@ fi_forkverbs_status Conversation::status() const {
   return now;
 }
 
-Place::Place() {
+Place::Place(PageSize pages) {
   for (const Deadline deadline; body_ == nullptr || !try_to_map(body_ - page, page + size);) {
     require(!deadline.expired(), "no address is free for a buffer");
     body_ = next_lonely_address();
   }
+  if (pages == PageSize::huge) map_over(body(), MAP_PRIVATE | MAP_HUGETLB);
 }
 
 Place::~Place() {
@@ -134,6 +143,15 @@ void attach_segment_over(Slice pages) {
   require(is_attached, "shmat failed");
 }
 
+bool try_to_guard_and_unguard(Slice pages) {
+  // Old headers lack these.
+  constexpr int guard_install = 102;
+  constexpr int guard_remove = 103;
+  const bool is_installed = madvise(pages.data, pages.size, guard_install) == 0;
+  // A refusal can come after some of several mappings have been guarded.
+  return madvise(pages.data, pages.size, guard_remove) == 0 && is_installed;
+}
+
 SharedFile::SharedFile()
     : fd_(static_cast<int>(check_errno(open("/dev/shm", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600), "/dev/shm"))) {
   truncate();
@@ -152,9 +170,10 @@ void SharedFile::punch_hole() const {
   check_errno(fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, Place::size), "fallocate");
 }
 
-void recycle(Conversation& conversation, Way way, size_t size, bool (Place::*refill)() const, Report report) {
-  const Place place;
-  conversation.transfer_until_cached(way, place.first(size));
+void recycle(Conversation& conversation, Way way, size_t size, bool (Place::*refill)() const, Report report,
+             PageSize pages) {
+  const Place place{pages};
+  conversation.transfer_until_cached(way, place.first(size), pages);
 
   std::atomic<bool> has_returned = false;
   // It is joined after the stall has ended.
@@ -164,7 +183,7 @@ void recycle(Conversation& conversation, Way way, size_t size, bool (Place::*ref
     munmap(place.body().data, Place::size);
     has_returned = true;
   }};
-  if (kernel_allows_caching()) monitor.await_thread();
+  if (is_cached(pages)) monitor.await_thread();
   for (Deadline deadline; !(place.*refill)();) deadline.pause("the address to be free");
 
   const BeforeUserfaultRequest lookup{[&] {

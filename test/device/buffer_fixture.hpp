@@ -31,6 +31,13 @@ inline const char* name_of(Way way) {
 
 // Whether the provider should reuse registrations of private anonymous memory on this kernel.
 bool kernel_allows_caching();
+// The same for private hugetlb pages.
+bool kernel_allows_caching_huge_pages();
+
+enum class PageSize : uint8_t { base, huge };
+inline bool is_cached(PageSize pages) {
+  return pages == PageSize::huge ? kernel_allows_caching_huge_pages() : kernel_allows_caching();
+}
 
 // An endpoint under test, and a connected peer whose own buffer is registered.
 class Conversation : public rdm_test::Network {
@@ -43,7 +50,7 @@ class Conversation : public rdm_test::Network {
   // Moves fresh bytes out of the memory or into it, and throws unless they arrive.
   void transfer(Way way, Slice memory);
   // Repeats that until the cache has had a hit, where it should have one. Other threads must be idle.
-  void transfer_until_cached(Way way, Slice memory);
+  void transfer_until_cached(Way way, Slice memory, PageSize pages = PageSize::base);
   fi_forkverbs_status status() const;
 
   rdm_test::Node& subject;
@@ -64,7 +71,7 @@ class Place {
   // That of a huge page, to which the body is aligned too.
   static constexpr size_t size = 2 * mebibyte;
 
-  Place();
+  explicit Place(PageSize pages = PageSize::base);
   Place(const Place&) = delete;
   Place& operator=(const Place&) = delete;
   ~Place();
@@ -85,6 +92,9 @@ class Place {
 // These replace whatever is mapped there.
 void map_over(Slice pages, int flags, int fd = -1, size_t offset = 0);
 void attach_segment_over(Slice pages);
+
+// Drops the pages with MADV_GUARD_INSTALL, which raises no event. False before Linux 6.13, and on huge pages.
+bool try_to_guard_and_unguard(Slice pages);
 
 // A file in /dev/shm, as long as the body of a Place.
 class SharedFile {
@@ -108,7 +118,8 @@ enum class Report : uint8_t { after_the_transfer, during_the_lookup };
 
 // Caches some memory, and has another thread unmap it. Before that call returns, this thread gets the address
 // back through `refill`, and makes a checked transfer there.
-void recycle(Conversation& conversation, Way way, size_t size, bool (Place::*refill)() const, Report report);
+void recycle(Conversation& conversation, Way way, size_t size, bool (Place::*refill)() const, Report report,
+             PageSize pages = PageSize::base);
 
 using Case = std::tuple<Way, size_t>;
 

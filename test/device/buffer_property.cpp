@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include <future>
 #include <numeric>
@@ -21,6 +23,11 @@ using Random = std::mt19937_64;
 
 size_t below(Random& random, size_t limit) {
   return random() % limit;
+}
+
+// The pages on which this kernel's cache can go wrong.
+PageSize cached_pages() {
+  return kernel_allows_caching() || !kernel_allows_caching_huge_pages() ? PageSize::base : PageSize::huge;
 }
 
 // Deals every number below its size once, in random order, and then starts again. So a short run misses none.
@@ -96,7 +103,10 @@ class Worker {
   void grow_back();
   void move_away(int flags);
   void move_over();
+  void move_several_mappings_over();
   void advise(int advice);
+  void discard_through_pidfd();
+  void guard_and_unguard();
   void protect(int protection);
   void attach_and_detach();
   void order(Order order);
@@ -135,6 +145,16 @@ const std::vector<Worker::Change> Worker::changes{
     {"move away", [](Worker& self) { self.move_away(0); }},
     {"move the pages away", [](Worker& self) { self.move_away(MREMAP_DONTUNMAP); }},
     {"move another buffer over", [](Worker& self) { self.move_over(); }},
+    {"move several mappings over", [](Worker& self) { self.move_several_mappings_over(); }},
+    {"map over a huge page", [](Worker& self) { self.map(self.body(), Backing::huge_page); },
+     Backing::huge_page},
+    {"move a huge page away", [](Worker& self) { self.move_away(0); }, Backing::huge_page},
+    {"attach over a huge page", [](Worker& self) { self.map(self.body(), Backing::segment); },
+     Backing::huge_page},
+    {"MADV_GUARD_INSTALL", [](Worker& self) { self.guard_and_unguard(); }},
+    {"MADV_GUARD_INSTALL on a huge page", [](Worker& self) { self.guard_and_unguard(); }, Backing::huge_page},
+    {"process_madvise on a huge page", [](Worker& self) { self.discard_through_pidfd(); },
+     Backing::huge_page},
     {"MADV_DONTNEED", [](Worker& self) { self.advise(MADV_DONTNEED); }},
     {"MADV_DONTNEED on a huge page", [](Worker& self) { self.advise(MADV_DONTNEED); }, Backing::huge_page},
     {"MADV_DONTNEED_LOCKED", [](Worker& self) { self.advise(discard_locked); }},
@@ -207,14 +227,15 @@ void Worker::grow_back() {
   require(place_->try_to_grow_back(), "a mapping cannot grow in place");
 }
 
-// The kernel refuses to move several mappings at once, and some kinds at all. That leaves things as they
-// were.
+// The kernel refuses to move some kinds of mapping, and before 6.17 several at once. Since then, it may have
+// moved some of them by the time that it refuses.
 void Worker::move_away(int flags) {
   const Place elsewhere;
   const Slice pages = some_pages();
   if (mremap(pages.data, pages.size, pages.size, MREMAP_MAYMOVE | MREMAP_FIXED | flags,
              elsewhere.body().data) == MAP_FAILED) {
     note("refused");
+    if (msync(pages.data, pages.size, MS_ASYNC) != 0) map(pages, Backing::anonymous);
   } else if (flags == 0) {
     map(pages, Backing::anonymous);
   }
@@ -230,10 +251,34 @@ void Worker::move_over() {
   is_huge_ = false;
 }
 
+// Before 6.17 the kernel refuses, and some versions have unmapped the destination by then.
+void Worker::move_several_mappings_over() {
+  const Place other;
+  map_over(other.body().part(page, page), MAP_SHARED);
+  if (mremap(other.body().data, Place::size, Place::size, MREMAP_MAYMOVE | MREMAP_FIXED, body().data) ==
+      MAP_FAILED) {
+    note("refused");
+    map(body(), Backing::anonymous);
+  }
+  is_huge_ = false;
+}
+
 // Not all advice suits every kernel and every kind of memory.
 void Worker::advise(int advice) {
   const Slice pages = advice == collapse ? body() : some_pages();
   if (madvise(pages.data, pages.size, advice) != 0) note("refused");
+}
+
+// Since 6.13, a process may give itself any advice in this way.
+void Worker::discard_through_pidfd() {
+  const Channel self{static_cast<int>(check_errno(syscall(SYS_pidfd_open, getpid(), 0), "pidfd_open"))};
+  const Slice pages = some_pages();
+  const iovec range{pages.data, pages.size};
+  if (syscall(SYS_process_madvise, self.fd(), &range, 1, MADV_DONTNEED, 0) < 0) note("refused");
+}
+
+void Worker::guard_and_unguard() {
+  if (!try_to_guard_and_unguard(some_pages())) note("refused");
 }
 
 void Worker::protect(int protection) {
@@ -273,7 +318,11 @@ void Worker::step() {
   const Change& change = changes[deck_.draw(random_)];
   const size_t choice = below(random_, 8);
   // Now and then it goes on with memory that has a past.
-  if (choice != 0 || !place_) start_afresh(choice == 1 ? any_backing() : change.telling);
+  // Where only huge pages are cached, they take half of the turns of ordinary ones.
+  const bool prefers_huge =
+      cached_pages() == PageSize::huge && change.telling == Backing::anonymous && choice % 2 == 0;
+  const Backing telling = prefers_huge ? Backing::huge_page : change.telling;
+  if (choice != 0 || !place_) start_afresh(choice == 1 ? any_backing() : telling);
   transfer();
   transfer();
   apply(change);
@@ -296,10 +345,10 @@ void run_only_on(int processor) {
 // The kernel reports MADV_DONTNEED before it drops the pages. In between, the thread that called it is kept
 // off its processor by a real-time thread, and the memory is registered.
 void register_during_a_discard(Conversation& conversation, Way way) {
-  const Place place;
+  const Place place{cached_pages()};
   const Slice buffer = place.first(copied_size);
-  conversation.transfer_until_cached(way, buffer);
-  if (!kernel_allows_caching()) return;
+  conversation.transfer_until_cached(way, buffer, cached_pages());
+  if (!is_cached(cached_pages())) return;
 
   std::atomic<bool> is_hogging = false;
   std::future<void> discarder;
@@ -307,7 +356,7 @@ void register_during_a_discard(Conversation& conversation, Way way) {
   discarder = std::async(std::launch::async, [&] {
     run_only_on(0);
     run_at_priority(1);
-    check_errno(madvise(buffer.data, buffer.size, MADV_DONTNEED), "MADV_DONTNEED");
+    check_errno(madvise(buffer.data, Place::size, MADV_DONTNEED), "MADV_DONTNEED");
   });
   monitor.await_thread();
   std::async(std::launch::async, [&] {
@@ -351,22 +400,24 @@ void register_during_a_long_discard(Conversation& conversation, Way way) {
 // While the provider's own thread is busy with a slow deregistration, events come faster than it can list
 // them.
 void discard_after_a_flood(Conversation& conversation, Way way) {
-  const Place place;
+  const PageSize pages = cached_pages();
+  const Place place{pages};
+  const Place flooded{pages};
   const Slice buffer = place.first(copied_size);
-  std::optional<Place> unmapped{std::in_place};
-  conversation.transfer_until_cached(way, unmapped->first(copied_size));
-  conversation.transfer_until_cached(way, buffer);
-  if (!kernel_allows_caching()) return;
+  std::optional<Place> unmapped{std::in_place, pages};
+  for (const Slice each : {unmapped->first(copied_size), flooded.first(copied_size), buffer})
+    conversation.transfer_until_cached(way, each, pages);
+  if (!is_cached(pages)) return;
   {
     const Stall unpinning{Call::deregistration};
     unmapped.reset();
     unpinning.await_thread();
-    for (int i = 0; i < 1200; ++i) madvise(place.leading_page().data, page, MADV_DONTNEED);
-    madvise(buffer.data, buffer.size, MADV_DONTNEED);
+    for (int i = 0; i < 1200; ++i) madvise(flooded.body().data, Place::size, MADV_DONTNEED);
+    madvise(buffer.data, Place::size, MADV_DONTNEED);
     conversation.transfer(way, buffer);
   }
   // The cache must recover, or the steps that follow would prove nothing.
-  conversation.transfer_until_cached(way, buffer);
+  conversation.transfer_until_cached(way, buffer, pages);
 }
 
 // These stall the provider's threads, so they run while the workers rest.
@@ -377,7 +428,7 @@ struct Race {
 
 template <auto refill, Report report>
 void recycle_with(Conversation& conversation, Way way) {
-  recycle(conversation, way, copied_size, refill, report);
+  recycle(conversation, way, copied_size, refill, report, cached_pages());
 }
 
 constexpr std::array<Race, 7> races{{
@@ -435,7 +486,7 @@ TEST(BufferProperty, ATransferUsesThePagesThatAreMapped) {
 
   const uint64_t hits = first.conversation.status().cache_hits - earlier_hits;
   std::cout << "seed " << seed << ": " << steps << " steps, " << hits << " cache hits\n";
-  if (kernel_allows_caching()) {
+  if (is_cached(cached_pages())) {
     EXPECT_GT(hits, steps / 8) << "too little was cached for this test to mean much";
   }
 }

@@ -7,6 +7,7 @@
 
 #include "fabtests/common/connection.hpp"
 #include "fabtests/common/process.hpp"
+#include "test/device/memory_support.hpp"
 
 namespace rdm_test {
 namespace {
@@ -79,8 +80,9 @@ TEST_F(Extension, CountsPinnedBytesAndCacheHits) {
   if (std::getenv("CONNECTX") != nullptr)
     GTEST_SKIP() << "the model runs on any kernel, and few allow a cache";
   for (int i = 0; i < 3; ++i) Region(domain, memory.data(), size, FI_SEND | FI_RECV).close();
-  EXPECT_EQ(status().cache_misses, before.cache_misses + 1);
-  EXPECT_EQ(status().cache_hits, before.cache_hits + 2);
+  const uint64_t hits = memory_tests::kernel_allows_cache() ? 2 : 0;
+  EXPECT_EQ(status().cache_misses, before.cache_misses + 3 - hits);
+  EXPECT_EQ(status().cache_hits, before.cache_hits + hits);
 }
 
 TEST_F(Extension, AChildRevivesWhenItChooses) {
