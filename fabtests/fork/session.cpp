@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "fabtests/fork/session.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -14,7 +15,8 @@ constexpr double lingering_seconds = 0.1;
 
 // Not a counter, which a child would inherit, nor a PID alone, which it can share with its parent.
 uint64_t unique_seed() {
-  return static_cast<uint64_t>(monotonic_seconds() * 1e9) ^ (static_cast<uint64_t>(gettid()) << 42);
+  return static_cast<uint64_t>(monotonic_seconds() * 1e9) ^
+         (static_cast<uint64_t>(syscall(SYS_gettid)) << 42);
 }
 
 }  // namespace

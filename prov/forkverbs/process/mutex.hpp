@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdint>
 #include <utility>
@@ -13,7 +15,12 @@ namespace forkverbs::process {
 using ThreadId = uintptr_t;
 
 inline ThreadId this_thread() noexcept {
+#if defined(__x86_64__) || defined(__aarch64__)
   return reinterpret_cast<ThreadId>(__builtin_thread_pointer());
+#else
+  // GCC lacks that built-in on some processors, such as ppc64le.
+  return pthread_self();
+#endif
 }
 
 class Mutex;

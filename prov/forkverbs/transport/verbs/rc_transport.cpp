@@ -40,8 +40,10 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
 
 // It must be unique, not secret, so it need not wait for entropy on a host that has just booted.
 Result<uint64_t> RcTransport::random() noexcept {
+  // GRND_INSECURE, which glibc 2.28 lacks.
+  constexpr unsigned insecure = 4;
   uint64_t number = 0;
-  if (getrandom(&number, sizeof number, GRND_INSECURE) < 0 &&
+  if (getrandom(&number, sizeof number, insecure) < 0 &&
       TEMP_FAILURE_RETRY(getrandom(&number, sizeof number, 0)) < 0)
     return verbs::report_failure("draw a random number", errno);
   return number;
