@@ -26,6 +26,7 @@ include test/device/Makefile.include
 include test/mlx5/Makefile.include
 include test/quirks/Makefile.include
 include test/mpi/Makefile.include
+include test/cross/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include
 include test/sim/Makefile.include

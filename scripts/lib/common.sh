@@ -10,6 +10,9 @@ export FORKVERBS_SOURCE FORKVERBS_BUILD FORKVERBS_CACHE
 # The tests also load the plugin into these, from $FORKVERBS_CACHE/libfabric-VERSION.
 # shellcheck disable=SC2034
 LATER_LIBFABRICS=(2.1 2.6)
+# RHEL 8's. A compiler and libraries for it are in $FORKVERBS_CACHE/glibc-VERSION.
+# shellcheck disable=SC2034
+OLDEST_GLIBC=2.28
 
 # An ordinary Debian user's PATH lacks depmod and modprobe.
 PATH=$PATH:/usr/sbin:/sbin

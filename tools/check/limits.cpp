@@ -83,10 +83,15 @@ void check_cache(Report& report) {
   const std::string effect = ", so large messages are registered or copied each time";
   if (!forkverbs::kernel_keeps_pinned_pages_mapped()) {
     report.note(topic, "off before Linux 5.19" + effect, "for more speed, use a later kernel");
-  } else if (const int error = try_userfaultfd(); error != 0) {
+  } else if (const int error = try_userfaultfd(); error == EOPNOTSUPP) {
+    report.note(
+        topic,
+        "off because userfaultfd has no write protection, as on ppc64le, and on aarch64 before Linux 6.10" +
+            effect,
+        "for more speed, register buffers and pass their descriptors");
+  } else if (error != 0) {
     report.note(topic, std::string{"off for lack of userfaultfd ("} + std::strerror(error) + ")" + effect,
-                error == EOPNOTSUPP ? "use a kernel whose userfaultfd has write protection"
-                                    : "allow userfaultfd in the container's seccomp profile");
+                "allow userfaultfd in the container's seccomp profile");
   } else if (forkverbs::kernel_has_guard_regions()) {
     report.note(topic, "only for huge pages on this kernel" + effect,
                 "for more speed, keep buffers in hugetlb pages, or register them and pass descriptors");

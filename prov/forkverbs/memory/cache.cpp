@@ -16,6 +16,13 @@ using CachesSection = process::Section<process::Rank::cache>;
 
 constexpr int remote_access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
+// Other failures, such as a lack of descriptors, may pass, and are reported when memory is to be watched.
+bool lacks_write_protection() noexcept {
+  const CachesSection section;
+  const Status opened = Userfault{}.open();
+  return !opened && opened.error() == -EOPNOTSUPP;
+}
+
 bool is_possible() noexcept {
   const char* reason = nullptr;
   if (!kernel_keeps_pinned_pages_mapped()) {
@@ -23,6 +30,10 @@ bool is_possible() noexcept {
   } else if (is_advising() || !kernel_copies_on_fork()) {
     // Advice on an idle entry would go on splitting the program's mapping.
     reason = "the fork mode is madvise, or the kernel does not report copy-on-fork";
+  } else if (lacks_write_protection()) {
+    reason = "userfaultfd has no write protection, as on ppc64le, and on aarch64 before Linux 6.10";
+  } else if (kernel_has_guard_regions()) {
+    FV_INFO(FI_LOG_MR, "only huge pages are cached: since Linux 6.13, others can be replaced with no event");
   }
   if (reason != nullptr) FV_INFO(FI_LOG_MR, "the registration cache is off: %s", reason);
   return reason == nullptr;

@@ -18,10 +18,10 @@ skip() {
   exit 77
 }
 
-# For something that scripts/install-deps provides: CI must have it, and others may do without.
+# missing WHAT [FLAG]: for something that scripts/install-deps provides. CI must have it, and others may do without.
 missing() {
-  [[ -z ${CI:-} ]] || fail "$* is missing"
-  skip "$* is missing: run scripts/install-deps --test"
+  [[ -z ${CI:-} ]] || fail "$1 is missing"
+  skip "$1 is missing: run scripts/install-deps ${2:---test}"
 }
 
 # need PROGRAM...: each a name on PATH, or the path of something built.
