@@ -124,7 +124,7 @@ TEST(MemoryAdvice, HugePagesReachChildrenDuringAndAfterARegistration) {
 
 // libibverbs in the child still counts the parent's registration of that address.
 TEST(MemoryAdvice, AChildMapsHugePagesWhereItsParentHasARegion) {
-  expect_success({{fork_safe}}, [](const Domain& domain) {
+  expect_success({{fork_safe}, {advising, fork_safe}}, [](const Domain& domain) {
     const FourPages pages{huge_page};
     const auto map_again = [&](int flags) {
       flags |= MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;

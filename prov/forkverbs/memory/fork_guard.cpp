@@ -119,6 +119,17 @@ Result<Claim> claim_in_child(const Stretch& found, Range gap) noexcept {
   return Claim{after.pages, after.page_size, after.advised ? Owner::libibverbs : Owner::us};
 }
 
+// The parent may have a count on only part of a huge page, and libibverbs would fail to advise the rest. So
+// here the advice goes on first, and it is the pages that then keep it which have the parent's counts.
+Result<Claim> claim_huge_pages_in_child(const Stretch& found, Range gap) noexcept {
+  if (const int error = advise(found.pages, MADV_DONTFORK); error != 0) return fail(error);
+  lift_uncounted(found.pages);
+  const Stretch after = inspect(found.pages, gap).value_or(found);
+  advise(found.pages, MADV_DOFORK);
+  FV_TRY(add_count(after.pages, after.page_size));
+  return Claim{after.pages, after.page_size, after.advised ? Owner::us : Owner::libibverbs};
+}
+
 // libibverbs takes the advice off with our count, so it is put back wherever the program still has it.
 void drop_count_keeping_advice(Range pages) noexcept {
   while (!pages.empty()) {
@@ -158,7 +169,10 @@ Result<Claim> ForkAdvice::claim(Range wanted, Range gap) noexcept {
     return Claim{found.pages, found.page_size, found.advised ? Owner::program : Owner::us};
   }
   if (found.advised) return claim_advised(found, gap);
-  if (tracking_ == Tracking::inherited) return claim_in_child(found, gap);
+  if (tracking_ == Tracking::inherited) {
+    return found.page_size == base_page_size() ? claim_in_child(found, gap)
+                                               : claim_huge_pages_in_child(found, gap);
+  }
   if (const Status counted = add_count(found.pages, found.page_size); !counted) {
     unmark(found.pages);
     return fail(counted.error());
