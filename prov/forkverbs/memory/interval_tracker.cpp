@@ -103,7 +103,7 @@ IntervalTracker::Boundary& IntervalTracker::pin(uintptr_t address) noexcept {
 void IntervalTracker::unpin(Boundary& first, Boundary& last) noexcept {
   --first.ranges_ending_here;
   --last.ranges_ending_here;
-  const Boundary unheld;
+  const Boundary unheld{};
   const auto end = std::next(boundaries_.iterator_to(last));
   for (auto node = boundaries_.iterator_to(first); node != end;) {
     const Boundary& previous = node == boundaries_.begin() ? unheld : *std::prev(node);
