@@ -13,6 +13,14 @@
 namespace forkverbs::memory {
 namespace {
 
+size_t heap_in_use() {
+#if __GLIBC_PREREQ(2, 33)
+  return mallinfo2().uordblks;
+#else
+  return static_cast<unsigned>(mallinfo().uordblks);
+#endif
+}
+
 // Real advice, which can be told to give up half-way as it does at vm.max_map_count.
 class UnreliableAdvice final : public ForkAdvice {
  public:
@@ -100,9 +108,9 @@ class Trial {
 
   void release(size_t index) {
     Held& held = held_[index];
-    const size_t heap_before = mallinfo2().uordblks;
+    const size_t heap_before = heap_in_use();
     held.guard.reset();
-    EXPECT_EQ(mallinfo2().uordblks, heap_before);
+    EXPECT_EQ(heap_in_use(), heap_before);
     for (size_t page = held.first; page < held.first + held.count; ++page) {
       if (--holders_[page] == 0 && !programs_[page]) advised_[page] = '.';
     }
