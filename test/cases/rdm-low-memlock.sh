@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10
+# runs-on: 5.10 siw
 # full-runs-on: 6.1 6.12
 # time-limit: 240
 # A user who may lock only 8 MiB sends 64 MiB, from a parent and from its child.

@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include "fabtests/common/process.hpp"
 #include "test/device/rdm_fixture.hpp"
 
 namespace rdm_test {
@@ -103,6 +104,11 @@ TEST_F(Delivery, ClosingReportsALostInjectWhoseEntryWasNeverRead) {
   fabtests::check(fi_inject(a.ep(), "x", 1, gone), "fi_inject");
   for (const fabtests::Deadline deadline; fi_cq_read(a.cq(), nullptr, 0) != -FI_EAVAIL;)
     ASSERT_FALSE(deadline.expired());
+  const auto in_child = fabtests::run_in_child([&] {
+    a.receive();
+    fabtests::check(a.try_close(), "a child's fi_close");
+  });
+  EXPECT_TRUE(in_child.ok()) << in_child.describe();
   EXPECT_LT(a.try_close(), 0);
 }
 

@@ -208,6 +208,29 @@ class LowLockedMemory : public RdmTest {
   }
 };
 
+TEST_F(LowLockedMemory, ALongMessageArrivesWhenNothingMoreCanBePinned) {
+  Node& from = add();
+  Node& to = add();
+  exchange(from, to);
+  Transfer& sent = from.send(to, {.size = 4 * rendezvous_size});
+  flush(from, to);
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  const fabtests::Mapping memory(limit.rlim_cur);
+  std::vector<fabtests::Fid<fid_mr>> regions;
+  for (size_t used = 0, size = memory.size() / 8; size >= static_cast<size_t>(getpagesize());) {
+    fid_mr* region = nullptr;
+    if (fi_mr_reg(to.domain().get(), memory.data() + used, size, FI_REMOTE_READ, 0, 0, 0, &region, nullptr) !=
+        0) {
+      size /= 2;
+    } else {
+      regions.emplace_back(region);
+      used += size;
+    }
+  }
+  expect_delivered(sent, to.receive({.size = sent.size()}));
+}
+
 TEST_F(LowLockedMemory, ParentAndChildEachSend64MiB) {
   fabtests::set_patience(100);
   fabtests::Child server{[](const fabtests::Channel& client) {

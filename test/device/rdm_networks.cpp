@@ -28,6 +28,27 @@ TEST_F(Networks, ConnectingWaitsForAPeerThatComputes) {
   expect_delivered(sent, received);
 }
 
+// On iWARP, that frame comes before the caller has heard that its request was accepted.
+TEST_F(Networks, TheSideThatAcceptsCanSpeakWhileTheCallerComputes) {
+  Node& caller = add();
+  Node& called = add();
+  const fabtests::RemoteSlice counter = caller.window(sizeof(uint64_t)).remote();
+  called.paused = true;
+  Transfer& sent = caller.send(called);
+  for (int i = 0; i < 3; ++i) linger();
+  std::swap(caller.paused, called.paused);
+  for (int i = 0; i < 3; ++i) linger();
+  Transfer& operand = called.filled(sizeof(uint64_t));
+  called.post([&] {
+    return fi_atomic(called.ep(), operand.data(), 1, nullptr, called.address_of(caller), counter.address,
+                     counter.key, FI_UINT64, FI_SUM, &operand);
+  });
+  linger();
+  caller.paused = false;
+  succeed(operand);
+  expect_delivered(sent, called.receive());
+}
+
 TEST_F(Networks, LowLatency) {
   exchange(add({.tclass = FI_TC_LOW_LATENCY}), add());
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include <fcntl.h>
+#include <poll.h>
 #include <rdma/rdma_cma.h>
 
 #include <cstring>
@@ -37,6 +38,11 @@ class Versions : public RdmTest {
     return copy;
   }
 
+  bool has_event() const {
+    pollfd events{channel_->fd, POLLIN, 0};
+    return ::poll(&events, 1, 0) == 1;
+  }
+
   Node& a = add();
   sockaddr_in address_of_a{};
   rdma_cm_id* id = nullptr;
@@ -70,11 +76,16 @@ TEST_F(Versions, ASendToAnotherVersionFailsAtOnce) {
   std::memcpy(name.bytes, rdma_get_local_addr(id), name.size);
 
   Transfer& sent = a.send(a.address_of(name));
-  const Event request = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST);
-  EXPECT_EQ(request.data.substr(0, 6), "FVRB\2\2");
-  const std::array<char, 31> refusal{'F', 'V', 'R', 'B', 1, 1, 1};
-  EXPECT_EQ(rdma_reject(request.id, refusal.data(), refusal.size()), 0);
-  rdma_destroy_id(request.id);
+  const fabtests::Deadline patience;
+  // siw can lose a refusal, and the request then comes again.
+  do {
+    const Event request = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    EXPECT_EQ(request.data.substr(0, 6), "FVRB\2\2");
+    const std::array<char, 31> refusal{'F', 'V', 'R', 'B', 1, 1, 1};
+    EXPECT_EQ(rdma_reject(request.id, refusal.data(), refusal.size()), 0);
+    rdma_destroy_id(request.id);
+    until("a failure or another request", [&] { return !sent.completions.empty() || has_event(); });
+  } while (sent.completions.empty() && !patience.expired());
   EXPECT_EQ(next(sent).err, EPROTO);
 }
 

@@ -173,6 +173,7 @@ class Channel {
   void ping();
   bool is_idle() const;
   bool will_be_idle() const;
+  static bool can_drop_at_once() { return true; }
   void close(int error);
 
  private:

@@ -21,7 +21,11 @@ class Reporter {
     rx_cq_ = &receives;
   }
   Status bind(core::Counter& counter, uint64_t flags) noexcept;
-  void set_mode(Mode mode) noexcept { mode_ = mode; }
+  void set_mode(Mode mode) noexcept {
+    mode_ = mode;
+    // Earlier failures are the parent's to hear of.
+    if (mode == Mode::inherited) unawaited_entry_ = unreported_error_ = 0;
+  }
   // The positive error of a transmit whose failure no CQ could be told of, or zero. A program that only
   // injects has no cause to read its CQ, so such a transmit's unread entry counts too.
   int unreported_error() const noexcept {

@@ -161,6 +161,8 @@ concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, S
   // Whether every request has been reported, and whether they will be without a ping.
   { channel.is_idle() } -> std::same_as<bool>;
   { channel.will_be_idle() } -> std::same_as<bool>;
+  // False while drop_all() would block until the peer has answered.
+  { channel.can_drop_at_once() } -> std::same_as<bool>;
   // Requests that have not finished fail with `error`, and Events::on_closed follows.
   channel.close(error);
 };

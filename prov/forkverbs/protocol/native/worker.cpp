@@ -131,7 +131,8 @@ bool Worker::drain(bool waits_for_all) noexcept {
     Channel& channel = connection.channel();
     if (connection.is_established() && (!has_pinged_all_ || !channel.will_be_idle())) channel.ping();
     // A connection that is closing has yet to learn which of its frames arrived.
-    is_quiet &= channel.is_idle();
+    is_quiet &= channel.is_idle() && channel.can_drop_at_once();
+    if (!channel.can_drop_at_once()) connection.close(FI_ETIMEDOUT);
   }
   has_pinged_all_ = true;
   return is_quiet;

@@ -126,8 +126,7 @@ Status CmId::resolve_route() noexcept {
 
 Status CmId::resolve_route_like(const CmId& resolved) noexcept {
   const rdma_route& route = resolved.get()->route;
-  // RoCE has no LIDs, and its routes cost no query.
-  if (route.num_paths == 0 || route.path_rec->dlid == 0) return resolve_route();
+  if (route.num_paths == 0) return resolve_route();
   ibv_path_data path{.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
                      .path = packed(*route.path_rec)};
   return verbs::control_call("reuse a route", [&] {

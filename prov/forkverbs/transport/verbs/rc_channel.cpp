@@ -97,10 +97,24 @@ BouncePool::Buffer* RcChannel::take_buffer(const iovec& destination) noexcept {
 
 // iWARP answers a read with a write, so the peer needs a right to the buffer, for this read alone.
 bool RcChannel::open_sink(BouncePool::Buffer& buffer) noexcept {
-  auto lease = transport_.domain_.cache().add(*memory::Range::of(buffer.data, buffer.destination.iov_len),
-                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-                                              memory::Cache::Keep::never);
-  if (lease) buffer.sink = std::move(*lease);
+  const memory::Range bytes = *memory::Range::of(buffer.data, buffer.destination.iov_len);
+  const auto pin = [&] {
+    return transport_.domain_.cache().add(bytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+                                          memory::Cache::Keep::never);
+  };
+  auto lease = pin();
+  if (!lease && transport_.spare_for_sinks_) {
+    transport_.spare_for_sinks_ = {};
+    lease = pin();
+  }
+  if (lease) {
+    buffer.sink = std::move(*lease);
+    ++transport_.open_sinks_;
+  } else if (transport_.open_sinks_ == 0 && !is_broken_) {
+    // No read will end and make room.
+    memory::explain_failure(lease.error(), bytes.size());
+    mark_broken(ENOBUFS);
+  }
   return lease.has_value();
 }
 
@@ -203,7 +217,11 @@ void RcChannel::ping() noexcept {
 }
 
 void RcChannel::release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
-  buffer.sink.reset();
+  if (buffer.sink) [[unlikely]] {
+    buffer.sink.reset();
+    --transport_.open_sinks_;
+    if (succeeded) transport_.keep_spare_for_sinks();
+  }
   const iovec& to = buffer.destination;
   if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer.data, to.iov_len);
   transport_.bounce_pool_.release(buffer);

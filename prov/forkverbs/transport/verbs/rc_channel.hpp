@@ -136,6 +136,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   void ping() noexcept;
   bool is_idle() const noexcept { return ring_.empty(); }
   bool will_be_idle() const noexcept { return ring_.ends_with_signal(); }
+  bool can_drop_at_once() const noexcept { return !is_iwarp_ || (is_answered_ && !probe_qp_); }
   [[gnu::cold]] void close(int error) noexcept;
 
  private:

@@ -83,6 +83,7 @@ Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t pre
   if (longest_rdma_ == 0) {
     ibv_port_attr port{};
     FV_TRY_ASSIGN(port, device.query_port(channel.id_.get()->port_num));
+    is_infiniband_ = port.link_layer == IBV_LINK_LAYER_INFINIBAND;
     // On iWARP each request must finish within the peer timeout.
     longest_rdma_ =
         std::clamp<size_t>(port.max_msg_sz, rc_frame_size, size_t{1} << (device.is_iwarp() ? 22 : 30));
@@ -185,7 +186,12 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
 
 void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event) noexcept {
   channel.is_answered_ |= event.type != RDMA_CM_EVENT_ADDR_CHANGE;
-  if (channel.state_ == State::closing) return channel.disconnect();
+  if (channel.state_ == State::closing) {
+    // The peer may have sent frames already, and they must be read by its terms.
+    if (event.type == RDMA_CM_EVENT_ESTABLISHED)
+      static_cast<void>(handshake_->on_answer(channel, event.data()));
+    return channel.disconnect();
+  }
   Status status;
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED: status = channel.id_.resolve_route(); break;
@@ -210,6 +216,8 @@ void RcConnector::handle_channel_event(RcChannel& channel, const CmEvent& event)
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: break;
     case RDMA_CM_EVENT_REJECTED:
+      // iWARP resets a request that finds the backlog full, as at a peer that computes.
+      channel.host_answered_ |= event.status == -ECONNRESET && event.data().empty();
       return report(channel,
                     {FI_ECONNREFUSED, means_nobody_listens(event), refusal_in(event, channel.is_iwarp_)});
     default: return report(channel, {.error = event.error()});
@@ -248,7 +256,10 @@ Result<bool> RcConnector::send_probe(RcChannel& channel) noexcept {
 }
 
 void RcConnector::handle_probe_event(RcChannel& channel, const CmEvent& event) noexcept {
-  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED && channel.probe_.resolve_route_like(channel.id_)) return;
+  // Only on InfiniBand does a route cost a query.
+  if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED &&
+      (is_infiniband_ ? channel.probe_.resolve_route_like(channel.id_) : channel.probe_.resolve_route()))
+    return;
   Result<bool> was_refused = event.type == RDMA_CM_EVENT_REJECTED;
   if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     was_refused = send_probe(channel);

@@ -48,6 +48,7 @@ class RcConnector {
   bool is_listening_ = false;
   SocketAddress address_;
   std::optional<uint8_t> type_of_service_;
+  bool is_infiniband_ = false;
   size_t longest_rdma_ = 0;
 };
 

@@ -29,6 +29,7 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   if (device.is_iwarp()) {
     constexpr int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     FV_TRY_ASSIGN(scratch_byte_, memory::PinnedBlock::create(domain_.pd(), 1, access));
+    keep_spare_for_sinks();
   }
   FV_TRY(connector_.open(handshake));
   FV_TRY(connector_.bind(address));
@@ -56,6 +57,8 @@ Status RcTransport::add_shard(size_t entries) {
   if (!make_room_for_channel(added.front()))
     return verbs::report_failure("create a completion queue", ENOSPC);
   FV_TRY(descriptors_.add(added.front().cq.fd()));
+  // A thread may be asleep already.
+  if (!shards_.empty()) added.front().cq.arm();
   has_rare_chores_ |= !shards_.empty();
   shards_.splice(shards_.end(), added);
   return {};
@@ -185,6 +188,13 @@ void RcTransport::offer_room(RcChannel* channel) noexcept {
     starved_.pop_front();
     events_->on_room(starved);
   }
+}
+
+void RcTransport::keep_spare_for_sinks() noexcept {
+  if (spare_for_sinks_ || open_sinks_ != 0) return;
+  // A buffer may begin and end in the middle of a page.
+  if (auto spare = memory::PinnedBlock::create(domain_.pd(), rc_frame_size + memory::base_page_size()))
+    spare_for_sinks_ = std::move(*spare);
 }
 
 void RcTransport::watch(RcChannel& channel) noexcept {

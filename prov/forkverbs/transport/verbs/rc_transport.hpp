@@ -151,9 +151,13 @@ class RcTransport {
       // The peer's first frame can come before the connection manager's last event.
       if (channel->state_ == State::accepting) [[unlikely]]
         connector_.establish(*channel);
+      // On iWARP it can even come before the answer to our request, which says how to read it.
+      if (!channel->is_answered_) [[unlikely]]
+        connector_.handle_events();
       ReceivePool::Slot& slot = ReceivePool::slot_of(*completion);
       const size_t length = completion->opcode == IBV_WC_RECV ? completion->byte_len : 0;
-      if (!owner.on_frame(*channel, {slot.data(), length}, invalidated_key(*completion))) [[unlikely]] {
+      if (!channel->is_answered_ ||
+          !owner.on_frame(*channel, {slot.data(), length}, invalidated_key(*completion))) [[unlikely]] {
         stuck_at_ = completion;
         stuck_end_ = end;
         schedule_tick();
@@ -189,6 +193,7 @@ class RcTransport {
     return domain_.device().is_iwarp() ? 2 * requests : requests;
   }
   bool make_room_for_channel(CqShard& shard) const noexcept;
+  void keep_spare_for_sinks() noexcept;
   void watch(RcChannel& channel) noexcept;
   void begin_closing(RcChannel& channel) noexcept;
   [[gnu::noinline]] bool advance_closing() noexcept;
@@ -223,6 +228,9 @@ class RcTransport {
   BouncePool bounce_pool_{domain_};
   // On iWARP, the source and the sink of the reads that acknowledge. Nothing depends on its value.
   memory::PinnedBlock scratch_byte_;
+  // Also on iWARP: locked memory that is given up when there is none left for a bounce buffer's registration.
+  memory::PinnedBlock spare_for_sinks_;
+  size_t open_sinks_ = 0;
   Doorbell doorbell_;
   RcMemory memory_{domain_};
   RcConnector connector_{*this, domain_};
