@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10 6.1 6.12 7.3
+# runs-on: 5.10 6.12 7.3
+# full-runs-on: 6.1
 # time-limit: 240
 # Transfers from and into unregistered memory use the right pages, and leave no trace on them.
 . "$(dirname "$0")/lib/case.sh"

@@ -1,7 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 6.12
-# full-runs-on: 5.10 6.1 7.3
+# full-runs-on: 5.10 6.1 6.12 7.3
 # time-limit: 400
 # The fork suite on DGRAM endpoints.
 # shellcheck source=test/cases/lib/fork-suite.sh

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10 6.1 6.12 siw
-# full-runs-on: 7.3
+# runs-on: 6.12
+# full-runs-on: 5.10 6.1 7.3 siw
 # time-limit: 400
 # The fork suite on MSG endpoints.
 # shellcheck source=test/cases/lib/fork-suite.sh

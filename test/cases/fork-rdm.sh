@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10 6.1 6.12 7.3
+# runs-on: 5.10 7.3 siw
+# full-runs-on: 6.1 6.12
 # time-limit: 400
 # The fork suite on RDM endpoints.
 # shellcheck source=test/cases/lib/fork-suite.sh

@@ -1,7 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 6.1
-# full-runs-on: 5.10 7.3
+# full-runs-on: 5.10 6.1 7.3
 # time-limit: 600
 # The fork suite with libibverbs' own tracking switched on.
 # shellcheck source=test/cases/lib/fork-suite.sh

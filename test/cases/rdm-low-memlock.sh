@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 5.10 siw
-# full-runs-on: 6.1 6.12
+# runs-on: 5.10
+# full-runs-on: 6.1 6.12 siw
 # time-limit: 240
 # A user who may lock only 8 MiB sends 64 MiB, from a parent and from its child.
 . "$(dirname "$0")/lib/case.sh"

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: BSD-2-Clause
-# runs-on: 6.1
-# full-runs-on: 6.12 7.3
+# runs-on: 6.1 7.3
+# full-runs-on: 6.12
 # time-limit: 300
 # Native RDM endpoints, and the queues, counters and address vectors around them.
 # Not on 5.10, where a test that fills a receive queue from the receiver's own thread never ends.

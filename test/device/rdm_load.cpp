@@ -218,14 +218,14 @@ TEST_F(LowLockedMemory, ALongMessageArrivesWhenNothingMoreCanBePinned) {
   getrlimit(RLIMIT_MEMLOCK, &limit);
   const fabtests::Mapping memory(limit.rlim_cur);
   std::vector<fabtests::Fid<fid_mr>> regions;
-  for (size_t used = 0, size = memory.size() / 8; size >= static_cast<size_t>(getpagesize());) {
+  for (size_t used = 0, piece = memory.size() / 8; piece >= static_cast<size_t>(getpagesize());) {
     fid_mr* region = nullptr;
-    if (fi_mr_reg(to.domain().get(), memory.data() + used, size, FI_REMOTE_READ, 0, 0, 0, &region, nullptr) !=
-        0) {
-      size /= 2;
+    if (fi_mr_reg(to.domain().get(), memory.data() + used, piece, FI_REMOTE_READ, 0, 0, 0, &region,
+                  nullptr) != 0) {
+      piece /= 2;
     } else {
       regions.emplace_back(region);
-      used += size;
+      used += piece;
     }
   }
   expect_delivered(sent, to.receive({.size = sent.size()}));
