@@ -28,15 +28,18 @@ both_sides() {
 
 # stock PROVIDER TYPE SIZE
 stock() {
-  both_sides -B -P fi_pingpong -c -I 5 -p "$1" -e "$2" -S "$3"
+  # On a busy host, ofi_rxm can hear that its peer has closed before it reads its last completions, and then
+  # loses them. It does not, if it seldom looks.
+  FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000 both_sides -B -P fi_pingpong -c -I 5 -p "$1" -e "$2" -S "$3"
   (($(traced '^modify-qp .* state=3') >= 2)) || fail "the two sides did not use the model"
 }
 
 # perftest TRANSPORT TEST SIZE
 perftest() {
   [[ -x $ucx/bin/ucx_perftest ]] || skip "UCX is missing: --full installs it, if there is micromamba"
-  # A strong fence reads through a key that UCX only has with DEVX.
-  UCX_TLS=$1 UCX_FENCE_MODE=weak both_sides -p -p "$ucx/bin/ucx_perftest" -f -n 50 -w 5 -t "$2" -s "$3"
+  # A strong fence reads through a key that UCX only has with DEVX. The host has no route for the interface.
+  UCX_TLS=$1 UCX_FENCE_MODE=weak UCX_IB_ROCE_REACHABILITY_MODE=all \
+    both_sides -p -p "$ucx/bin/ucx_perftest" -f -n 50 -w 5 -t "$2" -s "$3"
   (($(traced '^modify-qp .* state=3 peer=[1-9]') >= 2)) || fail "the two sides did not connect on the model"
 }
 

@@ -72,7 +72,9 @@ fork_suite() {
   [[ ${CONNECTX_COPY_ON_FORK:-} != 0 ]] || options+=(-x memory/many-regions)
   # This one compares with the count of pinned pages, which is too low once io_uring has used up a user's limit.
   [[ $EUID == 0 || $(ulimit -l) == unlimited ]] || options+=(-x memory/pools-not-copied)
-  "$FORKVERBS_BUILD/fabtests/fork/fi_forkverbs_fork" "${options[@]}" "${@:2}" || return
+  # A fork copies pinned pages while other threads still write to them. One that frees into a fastbin then,
+  # which takes no lock, can leave the child's heap corrupt, with any provider.
+  GLIBC_TUNABLES=glibc.malloc.mxfast=0 "$FORKVERBS_BUILD/fabtests/fork/fi_forkverbs_fork" "${options[@]}" "${@:2}" || return
   wait_until 20 model_is_empty
 }
 

@@ -75,12 +75,13 @@ Caller::Caller(std::shared_ptr<Process> process, const Request& request)
   auto& pinned = process_->calls[request.result];
   require(!pinned.empty(), EINVAL);
   Pages& pages = *pinned.back();
+  const int error = process_->pins && !pages.slot() ? ENOSPC : request.answer;
   pages.give_up_slot();
-  trace("unpinned pid=%d address=%#" PRIx64 " error=%d", pid(), pages.address(), request.answer);
+  trace("unpinned pid=%d address=%#" PRIx64 " error=%d", pid(), pages.address(), error);
   // io_uring takes no read-only memory and no files, on any host.
-  if (!switches.pins || request.answer == EFAULT || request.answer == EOPNOTSUPP) return;
+  if (!switches.pins || error == EFAULT || error == EOPNOTSUPP) return;
   ++unpinned_count;
-  unpinned_reason = request.answer;
+  unpinned_reason = error;
 }
 
 void Caller::adopt_ring() {
