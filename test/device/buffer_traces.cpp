@@ -138,7 +138,7 @@ TEST(IdleRegistrations, CostAForkLittle) {
   for (const size_t each : {total, mebibyte}) {
     for (size_t offset = 0; offset < total; offset += each)
       Region{conversation.subject.domain(), memory.data() + offset, each}.close();
-    EXPECT_LT(bytes_that_a_fork_copies(), usual + total / 4) << "after regions of " << each << " bytes";
+    EXPECT_LT(bytes_that_a_fork_copies(), usual + 2 * mebibyte) << "after regions of " << each << " bytes";
   }
 }
 

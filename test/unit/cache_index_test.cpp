@@ -137,17 +137,12 @@ TEST(CacheIndex, EvictsNothingForAnEntryThatCouldNeverFit) {
   EXPECT_EQ(index.count(), 1U);
 }
 
-TEST(CacheIndex, KeepsTheLatestOrdinaryEntriesThatFitABudget) {
+TEST(CacheIndex, RetiresEveryIdleEntryOnRequest) {
   CacheIndex index{8, 1000};
   add_idle(index, {0, 10});
-  add_idle(index, {10, 20});
-  add_idle(index, {100, 200});
   add_idle(index, {200, 201}, Userfault::State::watched_huge_pages);
-  size_t budget = 15;
-  index.trim_idle(budget);
-  EXPECT_EQ(budget, 5U);
-  EXPECT_EQ(index.count(), 1U);
-  EXPECT_NE(index.find({10, 20}, 0, SIZE_MAX), nullptr);
+  index.retire_idle();
+  EXPECT_EQ(index.count(), 0U);
 }
 
 }  // namespace

@@ -190,11 +190,11 @@ void Cache::destroy_and_unlock(CacheEntry& entry) noexcept {
   lock_.unlock();
 }
 
-bool Cache::evict_idle(size_t budget) noexcept {
+bool Cache::evict_idle() noexcept {
   Shared& shared = shared_by_process();
   Guard guard{process::global_lock(process::Rank::cache)};
   shared.read_log();
-  for (Cache& cache : shared.caches) cache.index_.trim_idle(budget);
+  for (Cache& cache : shared.caches) cache.index_.retire_idle();
   return unpin_retired(shared, guard);
 }
 

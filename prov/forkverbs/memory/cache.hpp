@@ -65,9 +65,9 @@ class Cache : public boost::intrusive::list_base_hook<NormalLink> {
   // explain_failure.
   Result<Lease> add(Range bytes, int access, Keep keep) noexcept;
 
-  // Drops what is not in use from every cache, but for the latest `budget` bytes of ordinary pages. The
-  // limits on pinning, and the cost of a fork, are the whole process's. True if anything was dropped.
-  static bool evict_idle(size_t budget = 0) noexcept;
+  // Drops what is not in use from every cache, since the limits on pinning, and the cost of a fork, are the
+  // whole process's. True if anything was dropped.
+  static bool evict_idle() noexcept;
 
   // Calls `pin`, and once more if it lacked room that idle registrations could give up.
   template <class Pin>

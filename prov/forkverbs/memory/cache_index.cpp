@@ -46,17 +46,8 @@ void CacheIndex::retire_inside(const CacheEntry& outer) noexcept {
   }
 }
 
-void CacheIndex::trim_idle(size_t& budget) noexcept {
-  const auto is_huge = [](const auto& piece) { return piece.state == Userfault::State::watched_huge_pages; };
-  for (auto kept = idle_.end(); kept != idle_.begin();) {
-    CacheEntry& entry = *std::prev(kept);
-    if (entry.pages.size() > budget || std::ranges::any_of(entry.pieces, is_huge)) {
-      retire(entry);
-    } else {
-      budget -= entry.pages.size();
-      --kept;
-    }
-  }
+void CacheIndex::retire_idle() noexcept {
+  while (!idle_.empty()) retire(idle_.front());
 }
 
 Registration CacheIndex::take_retired() noexcept {

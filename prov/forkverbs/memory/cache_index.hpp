@@ -71,9 +71,7 @@ class CacheIndex {
   void retire_overlapping(Range range) noexcept;
   void retire_inside(const CacheEntry& outer) noexcept;
 
-  // Keeps the idle entries that were used last, up to `budget` bytes, and takes what they have off it.
-  // Huge pages never count as within it.
-  void trim_idle(size_t& budget) noexcept;
+  void retire_idle() noexcept;
 
   // Frees an entry that was idle when it was retired, and hands over its registration.
   bool has_retired() const noexcept { return !retired_.empty(); }

@@ -33,8 +33,8 @@ void keeping_errno() noexcept {
 
 void prepare_fork() noexcept {
   // The kernel copies every pinned page, and fails the fork unless it has a free huge page for each huge one.
-  constexpr size_t idle_budget = size_t{4} << 20;
-  Cache::evict_idle(idle_budget);
+  // Other threads run on meanwhile, so the copy of a page that malloc has taken back can be out of date.
+  Cache::evict_idle();
   if (!advising && foreign_tracking != Answer::yes) return;
   if (drivers_use_tracking) process::remember_addresses_for_child();
   fork_tracker().retry_stuck();
