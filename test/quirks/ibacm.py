@@ -26,7 +26,9 @@ class Client(socketserver.BaseRequestHandler):
             version, opcode, _, _, length, transaction = HEADER.unpack_from(request)
             if length != len(request):
                 return
-            self.request.send(HEADER.pack(version, opcode | ACKNOWLEDGED, NO_DATA, b"", HEADER.size, transaction))
+            self.request.send(
+                HEADER.pack(version, opcode | ACKNOWLEDGED, NO_DATA, b"", HEADER.size, transaction)
+            )
 
 
 socketserver.ThreadingUnixStreamServer(sys.argv[1], Client).serve_forever()
