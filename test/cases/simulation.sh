@@ -7,4 +7,5 @@
 . "$(dirname "$0")/lib/case.sh"
 
 step "no seed breaks a rule" "$FORKVERBS_BUILD/test/sim/simulate" 0 "$(sized 5000 100000)"
+step "a ping that crosses the close after a goodbye" "$FORKVERBS_BUILD/test/sim/simulate" 395183 1
 finish

@@ -174,7 +174,9 @@ void Connector::fail(Connection& connection, int error) noexcept {
   if (connection.is_closing()) return;
   Peer& peer = connection.peer();
   const bool carried_requests = connection.carries_requests();
-  const bool was_expected = error == FI_ECONNRESET && connection.has_said_goodbye();
+  // A ping can time out before we hear that the peer has closed.
+  const bool was_expected =
+      (error == FI_ECONNRESET || error == FI_ETIMEDOUT) && connection.has_said_goodbye();
   if (!was_expected && (!connection.is_unused() || error != FI_ECONNRESET)) {
     FV_WARN(FI_LOG_EP_CTRL,
             "lost the connection to %s (%s): its transfers fail, and the next send connects again",

@@ -165,7 +165,8 @@ void RcTransport::handle_failure(RcChannel* channel, const ibv_wc& completion) n
   const bool is_send = SendRing::is_send(completion);
   // A channel's own slots go with it.
   if (!is_send && shares_receives_) ReceivePool::slot_of(completion).release();
-  if (channel == nullptr) return;
+  // A refused request flushes the channel's own receives, but only its event says why.
+  if (channel == nullptr || !channel->is_answered_) return;
   const int cause = error_of(completion.status);
   if (!is_send) return connector_.report(*channel, {cause == FI_ETRUNC ? EPROTO : FI_ECONNRESET});
   connector_.report(*channel, {cause == FI_ETIMEDOUT ? cause : FI_ECONNRESET});
