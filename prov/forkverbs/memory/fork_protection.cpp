@@ -49,17 +49,11 @@ ForkProtection::Exemption::~Exemption() {
 }
 
 Status ForkProtection::protect(Range bytes) noexcept {
-  if (!foreign_tracking_active() && !is_advising()) return {};
   process::Epoch nobody = 0;
   first_to_count.compare_exchange_strong(nobody, process::current_epoch());
   const bool spares_huge_pages =
       huge_page_advice_is_permanent() && !has_only_base_pages(bytes.rounded_out(base_page_size()));
   return catching([&] { return spares_huge_pages ? guard_all_but_huge_pages(bytes) : guard(bytes); });
-}
-
-void ForkProtection::reset() noexcept {
-  exemptions_.clear();
-  guards_.clear();
 }
 
 void ForkProtection::lift_needless_advice() noexcept {

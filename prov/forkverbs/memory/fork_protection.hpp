@@ -15,10 +15,9 @@ namespace forkverbs::memory {
 // pinned pages themselves, so there neither we nor libibverbs may advise a huge page.
 class ForkProtection {
  public:
-  // Call it before ibv_reg_mr, and reset() after ibv_dereg_mr. If libibverbs tracks forks, hold a
+  // Call it before ibv_reg_mr, and destroy this after ibv_dereg_mr. If libibverbs tracks forks, hold a
   // PinningSection for both.
   Status protect(Range bytes) noexcept;
-  void reset() noexcept;
 
   // On a kernel that copies, takes libibverbs' needless advice off again, unless others gave some.
   void lift_needless_advice() noexcept;

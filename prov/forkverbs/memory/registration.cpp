@@ -62,9 +62,12 @@ Result<Registration> Registration::create(ProtectionDomain& domain, void* start,
   FV_TRY_ASSIGN(bytes, Range::of(start, length));
   const TrackingSection section;
   Registration registration;
-  FV_TRY(registration.protection_.protect(bytes));
+  if (foreign_tracking_active() || is_advising()) {
+    registration.protection_.reset(new (std::nothrow) ForkProtection);
+    FV_TRY(registration.protection_ ? registration.protection_->protect(bytes) : fail(FI_ENOMEM));
+  }
   FV_TRY(registration.pin(domain, bytes, access));
-  registration.protection_.lift_needless_advice();
+  if (registration.protection_) registration.protection_->lift_needless_advice();
   return registration;
 }
 
@@ -81,7 +84,7 @@ Result<Registration> Registration::create(ProtectionDomain& domain, const OwnPag
 
 Registration& Registration::operator=(Registration&& other) noexcept {
   reset();
-  protection_ = std::exchange(other.protection_, {});
+  protection_ = std::move(other.protection_);
   mr_ = std::exchange(other.mr_, nullptr);
   pinned_bytes_ = other.pinned_bytes_;
   origin_ = other.origin_;

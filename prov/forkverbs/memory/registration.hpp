@@ -25,12 +25,13 @@ class Registration {
   void reset() noexcept;
 
   // Its pages have MADV_DONTFORK for as long as it lasts.
-  bool keeps_advice() const noexcept { return protection_.keeps_advice(); }
+  bool keeps_advice() const noexcept { return protection_ && protection_->keeps_advice(); }
 
  private:
   Status pin(ProtectionDomain& domain, Range bytes, int access) noexcept;
 
-  ForkProtection protection_;
+  // Null where nobody advises. A registration is moved several times, and this makes that cheap.
+  std::unique_ptr<ForkProtection> protection_;
   // Not a verbs::Handle, which would hold the lock of all control calls while pages are unpinned.
   ibv_mr* mr_ = nullptr;
   size_t pinned_bytes_ = 0;
