@@ -23,6 +23,15 @@ void* operator new(size_t size) {
   return block;
 }
 
+// ASan's own would not call the one above.
+void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  try {
+    return operator new(size);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
 // Overwriting the block makes a use after free show.
 void operator delete(void* block) noexcept {
   if (block == nullptr) return;
