@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: BSD-2-Clause
 # runs-on: host
 # time-limit: 200
-# full-time-limit: 600
 # What real networks ask of a connection, on the ConnectX model.
 # shellcheck source=test/cases/lib/case.sh
 . "$(dirname "$0")/lib/case.sh"
@@ -13,7 +12,7 @@ need "$FORKVERBS_BUILD"/test/device/{rdm,msg}_tests "$FORKVERBS_BUILD/fabtests/f
 
 # passes rdm|msg FILTER
 passes() {
-  "$FORKVERBS_BUILD/test/device/$1_tests" --gtest_brief=1 --gtest_also_run_disabled_tests --gtest_filter="$2" |
+  "$FORKVERBS_BUILD/test/device/$1_tests" --gtest_brief=1 --gtest_filter="$2" |
     tr -d '[]' | awk '{ print } /^  PASSED   [1-9]/ { ran = 1 } END { exit !ran }'
 }
 
@@ -60,7 +59,7 @@ class_is() {
 
 many_busy_peers() {
   ulimit -n 8192
-  LD_PRELOAD="$FORKVERBS_BUILD/test/quirks/.libs/picky_driver.so $LD_PRELOAD" passes rdm 'Networks.*FourHundred*'
+  LD_PRELOAD="$FORKVERBS_BUILD/test/quirks/.libs/picky_driver.so $LD_PRELOAD" passes rdm 'HundredsOfPeers.*'
   expect_no_errors
 }
 
@@ -74,5 +73,5 @@ step "enhanced connection establishment" on_model CONNECTX_LINK=roce options_are
 step "a DSCP" on_model class_is 104 Dscp26
 step "a named class" on_model FI_FORKVERBS_DSCP_LOW_LATENCY=46 class_is 184 LowLatency
 step "a fenced send waits for a read" on_model 'CONNECTX_INJECT=read-delay 50' passes msg '*AFencedSend*'
-[[ ${FORKVERBS_TEST_FULL:-0} == 0 ]] || step "400 busy peers, and no resizing" on_model many_busy_peers
+step "400 busy peers, and no resizing" on_model many_busy_peers
 finish

@@ -10,7 +10,7 @@
 program=$FORKVERBS_BUILD/test/device/rdm_tests
 need "$program"
 status=0
-"$program" --gtest_filter='-LowLockedMemory.*:SmallUnexpectedLimit.*:ShortCloseTimeout.*:RemoveCleanup.*' || status=1
+"$program" --gtest_filter='-LowLockedMemory.*:SmallUnexpectedLimit.*:ShortCloseTimeout.*:RemoveCleanup.*:HundredsOfPeers.*' || status=1
 FI_FORKVERBS_CLOSE_TIMEOUT=1 "$program" --gtest_filter='ShortCloseTimeout.*' || status=1
 FI_FORKVERBS_CLOSE_TIMEOUT=1 FI_FORKVERBS_UNEXPECTED_LIMIT=65536 \
   "$program" --gtest_filter='SmallUnexpectedLimit.*' || status=1

@@ -6,6 +6,8 @@ namespace rdm_test {
 namespace {
 
 using Networks = RdmTest;
+// Too many for a guest, so only connectx-networks.sh runs it.
+using HundredsOfPeers = RdmTest;
 
 TEST_F(Networks, ACallerIsKnownByItsAddressAndIsAnsweredOnTheSameConnection) {
   Node& caller = add();
@@ -58,7 +60,7 @@ TEST_F(Networks, Dscp26) {
 }
 
 // More completions than one queue holds, on a device that cannot resize it.
-TEST_F(Networks, DISABLED_FourHundredPeersAreBusyAtOnce) {
+TEST_F(HundredsOfPeers, AreBusyAtOnce) {
   constexpr size_t writes_each = 24;
   Node& hub = add();
   std::vector<std::pair<fi_addr_t, fabtests::RemoteSlice>> targets;
