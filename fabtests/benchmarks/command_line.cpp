@@ -20,7 +20,8 @@ constexpr const char* usage =
     "  -i                 count instructions by single-stepping\n"
     "  -y                 count system calls\n\n"
     "Scenarios: posted-matches unexpected-matches peers=COUNT scale=COUNT fork-check first-message\n"
-    "crowds fork=RIVAL cache-off=PATTERN time msg-time";
+    "crowds fork=RIVAL cache-off=PATTERN time msg-time, and these patterns, each of which may\n"
+    "end in @SHAPE:";
 
 void print_usage(FILE* to, const char* program) {
   std::fprintf(to, usage, program);
@@ -46,7 +47,7 @@ void run_scenario(Session& session, const std::string& scenario) {
   if (name == "msg-time") return time_traffic(session, FI_EP_MSG);
   // libfabric reads it once, so the process must not have used libfabric yet.
   if (name == "cache-off") setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
-  session.measure(find_pattern(name == "cache-off" ? value : name));
+  session.measure(name == "cache-off" ? value : name);
 }
 
 // The kernel's half of Soft-RoCE then finishes its work before this process polls for it.
@@ -67,7 +68,7 @@ int run(int argc, char** argv, const Session::Open& open) {
   std::unique_ptr<Meter> meter;
   for (int letter = 0; (letter = getopt(argc, argv, "p:s:c:iyh")) != -1;) {
     if (letter == 'c' || letter == 'i' || letter == 'y') {
-      give_way_to_the_kernel();
+      if (!connectx::Lockstep::is_possible()) give_way_to_the_kernel();
       meter = make_meter(letter, optarg);
     } else if (!options.parse(letter, optarg)) {
       print_usage(letter == 'h' ? stdout : stderr, argv[0]);

@@ -5,18 +5,30 @@
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
+#include <cstring>
+
 namespace fabtests::bench {
+namespace {
+
+// It needs all of 32 bits, the most that the stock provider carries.
+constexpr uint64_t cq_data = 0x8765'4321;
+
+bool passes_descriptors(const Setup& setup) {
+  return setup.registers && (setup.shape->descriptors || (setup.caps & FI_RMA) != 0);
+}
+
+}  // namespace
 
 Info find_provider(Options options, const Setup& setup) {
   if (setup.type == FI_EP_MSG) options.provider = options.provider.substr(0, options.provider.find(';'));
   options.type = setup.type;
-  options.caps = setup.caps;
+  options.caps = setup.caps | setup.shape->caps;
   options.threading = setup.threading;
   const Info hints = make_hints(options);
-  // So that a completion means the same for every provider.
-  hints->tx_attr->op_flags = FI_COMPLETION | FI_TRANSMIT_COMPLETE;
+  hints->tx_attr->op_flags = FI_COMPLETION | setup.shape->send_flags;
+  hints->rx_attr->op_flags = FI_COMPLETION;
   hints->rx_attr->size = setup.receive_depth;
-  if (!setup.registers) hints->domain_attr->mr_mode &= ~FI_MR_LOCAL;
+  if (!passes_descriptors(setup)) hints->domain_attr->mr_mode &= ~FI_MR_LOCAL;
   Info info = get_info(options, *hints);
   const std::string found = info->fabric_attr->prov_name;
   if (found != options.provider) fail("libfabric offered " + found + " in place of " + options.provider);
@@ -25,11 +37,13 @@ Info find_provider(Options options, const Setup& setup) {
 
 FabricTransport::FabricTransport(Meter& meter, const Options& options, const Setup& setup)
     : Transport(meter, setup.memory, setup.sharing),
+      shape_(*setup.shape),
       tagged_((setup.caps & FI_TAGGED) != 0),
-      contexts_(2 * setup.receive_depth + 8 * window),
+      match_(shape_.match),
+      contexts_(2 * setup.receive_depth + 16 * window),
       domain_(find_provider(options, setup)),
-      pair_(domain_) {
-  if (!setup.registers) return;
+      pair_(open_pair(domain_, shape_)) {
+  if (!passes_descriptors(setup)) return;
   const uint64_t access = (setup.caps & FI_RMA) != 0 ? any_access : local_access;
   for (const Side side : {client, server}) {
     regions_[side].emplace(domain_, memory(side).data, memory(side).size, access);
@@ -38,8 +52,8 @@ FabricTransport::FabricTransport(Meter& meter, const Options& options, const Set
 
 FabricTransport::Route FabricTransport::route(Side side) {
   next_context_ = (next_context_ + 1) % contexts_.size();
-  return {endpoint(side).get(), regions_[side] ? regions_[side]->slice().desc : nullptr,
-          endpoint(side).peer(), &contexts_[next_context_]};
+  return {endpoint(side).get(), regions_[side] ? regions_[side]->slice().desc : nullptr, endpoint(side).peer,
+          &contexts_[next_context_]};
 }
 
 RemoteSlice FabricTransport::locate(Slice remote) const {
@@ -71,24 +85,59 @@ bool FabricTransport::send(Side side, Slice from) {
     return post("fi_send",
                 [&] { return fi_send(by.ep, from.data, from.size, by.descriptor, by.peer, by.context); });
   }
+  if (shape_.cq_data) {
+    return post("fi_tsenddata", [&] {
+      return fi_tsenddata(by.ep, from.data, from.size, by.descriptor, cq_data, by.peer, match_.tag,
+                          by.context);
+    });
+  }
   return post("fi_tsend", [&] {
     return fi_tsend(by.ep, from.data, from.size, by.descriptor, by.peer, match_.tag, by.context);
   });
 }
 
 size_t FabricTransport::poll(Side side) {
-  fid_cq* cq = endpoint(side).cq();
-  fi_cq_tagged_entry entries[window];
-  const ssize_t count = meter().count([&] { return fi_cq_read(cq, entries, window); });
+  fid_cq* cq = side == client ? endpoint(side).transmit_cq() : endpoint(side).receive_cq();
+  const size_t most = shape_.read_count;
+  fi_cq_tagged_entry entries[largest_read_count];
+  const ssize_t count = meter().count([&] { return fi_cq_read(cq, entries, most); });
   if (count == -FI_EAGAIN) return 0;
   fi_cq_err_entry failure{};
   if (count == -FI_EAVAIL && fi_cq_readerr(cq, &failure, 0) == 1) fail("a completion", failure.err);
-  return check(count, "fi_cq_read");
+  size_t completions = check(count, "fi_cq_read");
+  // A tagged entry begins as a data entry does.
+  const bool is_tagged = (domain_.info().caps & FI_TAGGED) != 0;
+  const size_t stride = is_tagged ? sizeof(fi_cq_tagged_entry) : sizeof(fi_cq_data_entry);
+  for (ssize_t i = 0; i < count; ++i) {
+    fi_cq_data_entry entry;
+    std::memcpy(&entry, reinterpret_cast<const char*>(entries) + i * stride, sizeof entry);
+    const bool has_data =
+        (entry.flags & FI_REMOTE_WRITE) != 0 || (side == server && tagged_ && shape_.cq_data);
+    require(!has_data || entry.data == cq_data, "a completion has the wrong CQ data");
+    // A provider may release a multi-receive buffer in an entry of its own.
+    if ((entry.flags & FI_MULTI_RECV) != 0 && entry.len == 0) --completions;
+  }
+  return completions;
+}
+
+bool FabricTransport::multi_receive(Slice into) {
+  Route to = route(server);
+  const iovec buffer{into.data, into.size};
+  const fi_msg message{&buffer, &to.descriptor, 1, FI_ADDR_UNSPEC, to.context, 0};
+  return post("fi_recvmsg", [&] { return fi_recvmsg(to.ep, &message, FI_MULTI_RECV | FI_COMPLETION); });
+}
+
+bool FabricTransport::prefers_inject(size_t size) const {
+  return shape_.prefers_inject && size <= domain_.info().tx_attr->inject_size;
 }
 
 bool FabricTransport::inject(Slice from) {
   const Route by = route(client);
   if (!tagged_) return post("fi_inject", [&] { return fi_inject(by.ep, from.data, from.size, by.peer); });
+  if (shape_.cq_data) {
+    return post("fi_tinjectdata",
+                [&] { return fi_tinjectdata(by.ep, from.data, from.size, cq_data, by.peer, match_.tag); });
+  }
   return post("fi_tinject", [&] { return fi_tinject(by.ep, from.data, from.size, by.peer, match_.tag); });
 }
 
@@ -97,6 +146,15 @@ bool FabricTransport::write(Slice from, Slice remote) {
   const RemoteSlice at = locate(remote);
   return post("fi_write", [&] {
     return fi_write(by.ep, from.data, from.size, by.descriptor, by.peer, at.address, at.key, by.context);
+  });
+}
+
+bool FabricTransport::write_with_data(Slice from, Slice remote) {
+  const Route by = route(client);
+  const RemoteSlice at = locate(remote);
+  return post("fi_writedata", [&] {
+    return fi_writedata(by.ep, from.data, from.size, by.descriptor, cq_data, by.peer, at.address, at.key,
+                        by.context);
   });
 }
 

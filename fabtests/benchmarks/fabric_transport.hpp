@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "fabtests/benchmarks/shapes.hpp"
 #include "fabtests/benchmarks/transport.hpp"
-#include "fabtests/common/connection.hpp"
 
 namespace fabtests::bench {
 
@@ -21,6 +21,7 @@ struct Setup {
   // Bytes of buffers at each end.
   size_t memory = mebibyte;
   int sharing = MAP_PRIVATE;
+  const Shape* shape = &one_cq;
 
   bool operator==(const Setup&) const = default;
 };
@@ -31,26 +32,26 @@ Info find_provider(Options options, const Setup& setup);
 // Messages are tagged if the setup has FI_TAGGED.
 class FabricTransport final : public Transport {
  public:
-  struct Match {
-    uint64_t tag = 0;
-    uint64_t ignore = 0;
-    bool directed = false;
-  };
-
   FabricTransport(Meter& meter, const Options& options, const Setup& setup);
 
   const Domain& domain() const { return domain_; }
-  Endpoint& endpoint(Side side) { return side == client ? pair_.client() : pair_.server(); }
+  const ShapedEndpoint& endpoint(Side side) const { return pair_[side]; }
   // For the operations that follow.
   void set_match(const Match& match) { match_ = match; }
 
   bool receive(Side side, Slice into) override;
   bool send(Side side, Slice from) override;
+  bool inject(Slice from) override;
+  bool prefers_inject(size_t size) const override;
+  // Of two CQs, the client reads the one for transmits and the server the one for receives.
   size_t poll(Side side) override;
 
+  // The server's buffer for many messages.
+  bool multi_receive(Slice into);
+
   // These go from the client to the server. `remote` is a part of the server's memory.
-  bool inject(Slice from);
   bool write(Slice from, Slice remote);
+  bool write_with_data(Slice from, Slice remote);
   bool read(Slice into, Slice remote);
   bool fetch_add(const uint64_t* operand, uint64_t* before, Slice remote);
 
@@ -68,6 +69,7 @@ class FabricTransport final : public Transport {
   template <class Call>
   bool post(const char* what, Call call);
 
+  const Shape& shape_;
   bool tagged_;
   Match match_;
   // Used in turn. There are more than any scenario has in flight.
@@ -75,7 +77,7 @@ class FabricTransport final : public Transport {
   size_t next_context_ = 0;
   Domain domain_;
   std::array<std::optional<Region>, 2> regions_;
-  Pair pair_;
+  std::array<ShapedEndpoint, 2> pair_;
 };
 
 }  // namespace fabtests::bench

@@ -10,21 +10,14 @@ constexpr size_t rounds = 32;
 constexpr double linear_search = 50'000;
 constexpr Setup deep{.caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, .receive_depth = 16'384};
 
-// Both MPIs name the source, keep the user's tag in the low bits, and ignore their own protocol bits.
 struct Mask {
   const char* name;
-  uint64_t communicator;
-  uint64_t ignore;
-  bool directed;
+  Match bits;
 
-  FabricTransport::Match match(uint64_t tag) const { return {communicator | tag, ignore, directed}; }
+  Match match(uint64_t tag) const { return {bits.tag | tag, bits.ignore, bits.directed}; }
 };
 
-constexpr Mask masks[] = {
-    {"plain", 0, 0, false},
-    {"ompi", uint64_t{3} << 34, uint64_t{1} << 32, true},
-    {"mpich", uint64_t{4} << 31, uint64_t{0xe} << 51, true},
-};
+constexpr Mask masks[] = {{"plain", {}}, {"ompi", open_mpi.match}, {"mpich", mpich.match}};
 
 // Counts the receive and the reading of its completion. Its tag comes after all that wait, and changes each
 // time, so that no one bucket of a hash decides the figure.

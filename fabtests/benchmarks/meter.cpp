@@ -6,7 +6,9 @@
 
 #include <cstdio>
 #include <fstream>
+#include <sstream>
 #include <utility>
+#include <vector>
 
 #include "fabtests/common/failure.hpp"
 
@@ -46,6 +48,34 @@ double Meter::stop(const std::string& label) {
 #ifdef CALLGRIND_TOGGLE_COLLECT
 namespace {
 
+// The size of the data cache that scripts/bench has callgrind simulate. No message fills a set of it.
+constexpr size_t cache_size = size_t{128} << 10;
+constexpr size_t line_size = 64;
+
+// Each event's total, and as "copies" the instructions of the calls to memcpy and memmove.
+std::map<std::string, double> read_totals(const std::string& profile) {
+  std::map<std::string, double> totals;
+  std::istringstream events;
+  bool calls_copy = false;
+  std::ifstream lines(profile);
+  for (std::string line, word; std::getline(lines, line);) {
+    if (line.starts_with("cfn=")) {
+      calls_copy = line.starts_with("cfn=__memcpy") || line.starts_with("cfn=__memmove");
+    } else if (line.starts_with("calls=") && calls_copy) {
+      // The next line has the call's address and line number, and then its cost.
+      double instructions = 0;
+      lines >> word >> word >> instructions;
+      totals["copies"] += instructions;
+    } else if (line.starts_with("events:")) {
+      events.str(line.substr(line.find(' ')));
+    } else if (line.starts_with("totals:")) {
+      // Zeroes at the end are left out.
+      for (std::istringstream values(line.substr(line.find(' '))); events >> word;) values >> totals[word];
+    }
+  }
+  return totals;
+}
+
 class CallgrindMeter final : public Meter {
  public:
   explicit CallgrindMeter(std::string folder) : folder_(std::move(folder)) {
@@ -60,6 +90,11 @@ class CallgrindMeter final : public Meter {
     }
   }
 
+  void flush_cache() override {
+    if (!is_running()) return;
+    for (size_t i = 0; i < ballast_.size(); i += line_size) static_cast<volatile char&>(ballast_[i]) = 0;
+  }
+
  private:
   void open() override { CALLGRIND_TOGGLE_COLLECT; }
   void close() override { CALLGRIND_TOGGLE_COLLECT; }
@@ -68,12 +103,12 @@ class CallgrindMeter final : public Meter {
     CALLGRIND_DUMP_STATS;
     const std::string profile = folder_ + "/" + label + ".callgrind";
     claim_dump(profile);
-    const std::string prefix = "totals: ";
-    std::ifstream lines(profile);
-    for (std::string line; std::getline(lines, line);) {
-      if (line.starts_with(prefix)) return std::stoull(line.substr(prefix.size()));
-    }
-    fail(profile + " has no total");
+    std::map<std::string, double> totals = read_totals(profile);
+    require(totals.contains("Ir"), "callgrind wrote no total");
+    details_ = {{"copies", totals["copies"]}};
+    if (totals.contains("Ge")) details_["locked"] = totals["Ge"];
+    if (totals.contains("D1mr")) details_["lines"] = totals["D1mr"] + totals["D1mw"];
+    return static_cast<uint64_t>(totals["Ir"]);
   }
 
   void claim_dump(const std::string& profile) const {
@@ -86,6 +121,7 @@ class CallgrindMeter final : public Meter {
   }
 
   std::string folder_;
+  std::vector<char> ballast_ = std::vector<char>(cache_size);
 };
 
 }  // namespace

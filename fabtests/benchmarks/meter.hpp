@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -38,11 +39,22 @@ class Meter {
   // The total since start(), less the meter's own share. `label` names the profile, if there is one.
   double stop(const std::string& label);
 
+  // What else the latest total has to tell: "copies", the instructions in memcpy and memmove, and from
+  // callgrind "locked" instructions and cache "lines".
+  const std::map<std::string, double>& details() const { return details_; }
+  // Empties the simulated data cache, so that each line that is touched from now on misses once.
+  virtual void flush_cache() {}
+
   // Brackets a long set-up that should run as fast as the meter allows.
   virtual void set_hurried(bool /*hurried*/) {}
 
   // Tells a pattern's figure from the one in instructions.
   virtual std::string figure_suffix() const { return ""; }
+
+ protected:
+  bool is_running() const { return running_; }
+
+  std::map<std::string, double> details_;
 
  private:
   virtual void open() {}
@@ -58,7 +70,8 @@ class Meter {
   double overhead_ = -1;
 };
 
-// Instructions, for a process under `callgrind --collect-atstart=no --callgrind-out-file=FOLDER/%p`.
+// Instructions, for a process under `callgrind --collect-atstart=no --compress-strings=no
+// --callgrind-out-file=FOLDER/%p`.
 // Each total leaves its profile in FOLDER/LABEL.callgrind.
 std::unique_ptr<Meter> make_callgrind_meter(const std::string& folder);
 

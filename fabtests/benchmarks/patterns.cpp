@@ -10,26 +10,59 @@ void exchange(Traffic& traffic, size_t count, size_t size) {
   traffic.exchange(count, size);
 }
 
-// The sender polls once a round, since a provider may need that to take its buffers back.
 void inject(Traffic& traffic, size_t count, size_t size) {
-  FabricTransport& fabric = fabric_of(traffic);
   traffic.stamp(client, count, size);
   for (size_t i = 0; i < count; ++i) traffic.receive(server, traffic.slot(server, i, size));
-  for (size_t i = 0; i < count; ++i)
-    traffic.post(client, 0, [&] { return fabric.inject(traffic.slot(client, i, size)); });
+  for (size_t i = 0; i < count; ++i) traffic.inject(traffic.slot(client, i, size));
   traffic.await(server);
-  traffic.visit(client);
+  traffic.finish_sends();
   traffic.verify(server, count, size);
 }
 
 void arrive_unexpected(Traffic& traffic, size_t count, size_t size) {
   traffic.stamp(client, count, size);
   for (size_t i = 0; i < count; ++i) traffic.send(client, traffic.slot(client, i, size));
-  traffic.await(client);
+  traffic.finish_sends();
   traffic.visit(server);
   for (size_t i = 0; i < count; ++i) traffic.receive(server, traffic.slot(server, i, size));
   traffic.await(server);
   traffic.verify(server, count, size);
+}
+
+// Asks for a send completion even in a shape that would inject.
+void send_with_completion(Traffic& traffic, size_t /*count*/, size_t size) {
+  traffic.stamp(client, 1, size);
+  traffic.receive(server, traffic.slot(server, 0, size));
+  traffic.post(client, 1, [&] { return traffic.transport().send(client, traffic.slot(client, 0, size)); });
+  traffic.await(server);
+  traffic.await(client);
+  traffic.verify(server, 1, size);
+}
+
+// One buffer takes all the messages, which come one at a time.
+void multi_receive(Traffic& traffic, size_t count, size_t size) {
+  FabricTransport& fabric = fabric_of(traffic);
+  traffic.post(server, 0, [&] { return fabric.multi_receive(traffic.slot(server, 0, count * size)); });
+  for (size_t i = 0; i < count; ++i) {
+    traffic.stamp(client, 1, size);
+    traffic.send(client, traffic.slot(client, 0, size));
+    traffic.expect(server);
+    traffic.await(server);
+    traffic.finish_sends();
+    traffic.verify(server, 1, size, i);
+  }
+}
+
+void write_with_data(Traffic& traffic, size_t /*count*/, size_t size) {
+  FabricTransport& fabric = fabric_of(traffic);
+  traffic.stamp(client, 1, size);
+  traffic.post(client, 1, [&] {
+    return fabric.write_with_data(traffic.slot(client, 0, size), traffic.slot(server, 0, size));
+  });
+  traffic.expect(server);
+  traffic.await(server);
+  traffic.await(client);
+  traffic.verify(server, 1, size);
 }
 
 template <bool (FabricTransport::*transfer)(Slice, Slice), Side source>
@@ -52,8 +85,9 @@ void fetch_add(Traffic& traffic, size_t /*count*/, size_t size) {
   auto* words = static_cast<uint64_t*>(traffic.slot(client, 0, 2 * size).data);
   const uint64_t before = sum;
   words[0] = 3;
+  fabric.meter().flush_cache();
   traffic.post(client, 1, [&] { return fabric.fetch_add(&words[0], &words[1], target); });
-  traffic.visit(server);
+  traffic.visit_if_needed(server);
   traffic.await(client);
   require(words[1] == before && sum == before + words[0], "an atomic gave the wrong result");
 }
@@ -74,6 +108,7 @@ constexpr auto read = access_remotely<&FabricTransport::read, server>;
 
 constexpr Setup tagged{};
 constexpr Setup tagged_safe{.threading = FI_THREAD_SAFE};
+constexpr Setup untagged{.caps = FI_MSG | FI_MULTI_RECV};
 constexpr Setup one_sided{.caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC};
 constexpr Setup unregistered{.registers = false};
 constexpr Setup shared{.registers = false, .sharing = MAP_SHARED};
@@ -83,14 +118,24 @@ constexpr Setup msg_safe{.type = FI_EP_MSG, .caps = FI_MSG, .threading = FI_THRE
 constexpr Pattern all_patterns[] = {
     {"tagged", tagged, exchange, 1, small_size, 128},
     {"tagged-window", tagged, exchange, window, small_size, 8},
+    {"inject-one", tagged, inject, 1, small_size, 128},
     {"inject", tagged, inject, window, small_size, 8},
-    {"unexpected", tagged, arrive_unexpected, 1, small_size, 64},
-    {"4k", tagged, exchange, 1, 4 * kibibyte, 64},
-    {"64k", tagged, exchange, 1, 64 * kibibyte, 32},
-    {"1m", tagged, exchange, 1, mebibyte, 4},
+    {"unexpected", tagged, arrive_unexpected, 1, small_size, 128},
+    {"256", tagged, exchange, 1, 256, 128},
+    {"delivery", tagged, send_with_completion, 1, 256, 128},
+    {"4k", tagged, exchange, 1, 4 * kibibyte, 128},
+    {"16k", tagged, exchange, 1, 16 * kibibyte, 16},
+    {"32k", tagged, exchange, 1, 32 * kibibyte, 16},
+    {"64k", tagged, exchange, 1, 64 * kibibyte, 16},
+    {"128k", tagged, exchange, 1, 128 * kibibyte, 8},
+    {"256k", tagged, exchange, 1, 256 * kibibyte, 8},
+    {"512k", tagged, exchange, 1, 512 * kibibyte, 8},
+    {"1m", tagged, exchange, 1, mebibyte, 8},
+    {"multi-recv", untagged, multi_receive, 64, small_size, 2},
+    {"writedata", one_sided, write_with_data, 1, small_size, 128},
     {"write", one_sided, write, 1, small_size, 64},
     {"read", one_sided, read, 1, small_size, 64},
-    {"atomic", one_sided, fetch_add, 1, sizeof(uint64_t), 64},
+    {"atomic", one_sided, fetch_add, 1, sizeof(uint64_t), 128},
     {"thread-safe", tagged_safe, exchange, 1, small_size, 64},
     {"msg", msg, exchange, 1, small_size, 128},
     {"msg-window", msg, exchange, window, small_size, 8},

@@ -17,6 +17,7 @@ constexpr int settling_down_nap = 25'000;
 
 Traffic& Session::traffic(const Setup& setup) {
   if (traffic_ && setup == setup_) return *traffic_;
+  meter_->set_hurried(true);
   close_traffic();
   setup_ = setup;
   transport_ = open_(*meter_, options_, setup);
@@ -40,49 +41,78 @@ void Session::report(const std::string& provider, const std::string& figure, dou
   std::fflush(stdout);
 }
 
-void Session::measure(const std::string& figure, size_t count, size_t rounds,
-                      const std::function<void()>& round, Registering registering) {
+Session::Totals Session::count_in_lockstep(const std::string& label, const Run& run) {
   Traffic& traffic = *traffic_;
-  // Returns the number of polls that gave no completion.
-  const auto run = [&] {
+  const StoppedClock clock;
+  traffic.set_lockstep(true);
+  run();
+  const uint64_t idle_polls = traffic.idle_polls();
+  const uint64_t doorbells = traffic.doorbells();
+  const uint64_t signalled = traffic.signalled();
+  meter_->start();
+  run();
+  Totals totals{{"", meter_->stop(label)},
+                {".doorbells", traffic.doorbells() - doorbells},
+                {".signalled", traffic.signalled() - signalled}};
+  traffic.set_lockstep(false);
+  require(traffic.idle_polls() == idle_polls, "idle polls could not be kept out of the count");
+  return totals;
+}
+
+Session::Totals Session::count_after_rehearsal(const std::string& label, const Run& run) {
+  Traffic& traffic = *traffic_;
+  const auto empty_polls_of_run = [&] {
     const uint64_t before = traffic.empty_polls();
-    for (size_t i = 0; i < rounds; ++i) round();
+    run();
     return traffic.empty_polls() - before;
   };
-  const auto messages = static_cast<double>(count * rounds);
-
-  meter_->set_hurried(false);
-  run();
-  const uint64_t registered = registrations();
   for (const int settling : settlings) {
     traffic.set_settling(settling);
     const StoppedClock clock;
-    round();
+    // Timers that were due when the clock stopped fire here.
+    for (const Side side : {client, server}) traffic.visit(side);
     // A rehearsal under the spy shows how many empty polls are the protocol's own.
     const uint64_t idle_polls = traffic.idle_polls();
     std::optional<VerbsSpy> spy(std::in_place);
-    const uint64_t needed_polls = run();
+    const uint64_t needed_polls = empty_polls_of_run();
     spy.reset();
     if (traffic.idle_polls() != idle_polls) continue;
     meter_->start();
-    const uint64_t empty_polls = run();
-    const double counted = meter_->stop(options_.provider + "." + figure);
+    const uint64_t empty_polls = empty_polls_of_run();
+    const double counted = meter_->stop(label);
     if (empty_polls > needed_polls) continue;
 
-    require(registering == Registering::freely || registrations() == registered,
-            "memory was registered in steady state: the cache is off, or missed");
-    const VerbsCalls& calls = VerbsSpy::calls();
-    report(figure, counted / messages);
-    report(figure + ".messages", messages);
-    report(figure + ".posts", static_cast<double>(calls.send_posts + calls.receive_posts) / messages);
-    report(figure + ".polls", static_cast<double>(calls.polls) / messages);
     traffic.set_settling(Traffic::yield);
-    return;
+    const VerbsCalls& calls = VerbsSpy::calls();
+    return {{"", counted}, {".posts", calls.send_posts + calls.receive_posts}, {".polls", calls.polls}};
   }
   fail("idle polls could not be kept out of the count");
 }
 
-void Session::measure(const Pattern& pattern) {
+void Session::measure(const std::string& figure, size_t count, size_t rounds,
+                      const std::function<void()>& round, Registering registering) {
+  const auto run = [&] {
+    for (size_t i = 0; i < rounds; ++i) round();
+  };
+  meter_->set_hurried(false);
+  run();
+  const uint64_t registered = registrations();
+  const std::string label = options_.provider + "." + figure;
+  Totals totals =
+      connectx::Lockstep::is_possible() ? count_in_lockstep(label, run) : count_after_rehearsal(label, run);
+  require(registering == Registering::freely || registrations() == registered,
+          "memory was registered in steady state: the cache is off, or missed");
+
+  const auto messages = static_cast<double>(count * rounds);
+  for (const auto& [name, total] : meter_->details()) totals["." + name] = total;
+  for (const auto& [suffix, total] : totals) report(figure + suffix, total / messages);
+  report(figure + ".messages", messages);
+}
+
+void Session::measure(const std::string& name) {
+  const size_t at = name.find('@');
+  Pattern pattern = find_pattern(name.substr(0, at));
+  if (at != std::string::npos) pattern.setup.shape = &find_shape(name.substr(at + 1));
   Traffic& on = traffic(pattern.setup);
   if (pattern.registering == Registering::new_memory) {
     // New memory at the old address must miss, or a count of no registrations would prove nothing.
@@ -97,7 +127,7 @@ void Session::measure(const Pattern& pattern) {
     require(registrations() != registered, "new memory was not registered, so no cache is in use");
   }
   measure(
-      pattern.name + meter_->figure_suffix(), pattern.count, pattern.rounds,
+      name + meter_->figure_suffix(), pattern.count, pattern.rounds,
       [&] { pattern.round(on, pattern.count, pattern.size); }, pattern.registering);
 }
 

@@ -27,12 +27,20 @@ class Session {
   void report(const std::string& figure, double value) const { report(options_.provider, figure, value); }
   static void report(const std::string& provider, const std::string& figure, double value);
 
-  // Reports the warm cost of one of the `count` messages in a round, and the verbs calls that it makes.
+  // Reports the warm cost of one of the `count` messages in a round, and what it asks of the device.
   void measure(const std::string& figure, size_t count, size_t rounds, const std::function<void()>& round,
                Registering registering = Registering::never);
-  void measure(const Pattern& pattern);
+  // PATTERN, or PATTERN@SHAPE.
+  void measure(const std::string& name);
 
  private:
+  using Run = std::function<void()>;
+  using Totals = std::map<std::string, double>;
+
+  // Each counts one run without idle polls. The figure's own total has an empty name.
+  Totals count_in_lockstep(const std::string& label, const Run& run);
+  Totals count_after_rehearsal(const std::string& label, const Run& run);
+
   Options options_;
   std::unique_ptr<Meter> meter_;
   Open open_;

@@ -114,7 +114,7 @@ void lets_a_peer_in(const Options& options) {
   Endpoint newcomer(transport.domain());
   const Buffer greeting(transport.domain(), small_size);
   Operation sent;
-  newcomer.post_send(sent, greeting.slice(), transport.endpoint(client).peer());
+  newcomer.post_send(sent, greeting.slice(), transport.endpoint(client).peer);
   for (const Deadline deadline; !sent.done; newcomer.progress()) {
     require(!deadline.expired(), "a busy endpoint did not answer a request to connect");
     traffic.receive(server, traffic.slot(server, 0, small_size));

@@ -1,18 +1,7 @@
 # SPDX-License-Identifier: BSD-2-Clause
-# Usage: awk -v format=table|json -f table.awk ROWS FIGURES
+# Usage: awk -v format=table|json -f markdown.awk -f table.awk ROWS FIGURES
 # Judges the figures against the rows' targets and prints both. Fails if a target is missed or a figure is
 # missing. `providers` lists those that were measured.
-
-function has(provider, name) {
-  return (provider, name) in figure
-}
-
-function grouped(value,    text) {
-  if (value < 100 && value != int(value)) return sprintf("%.1f", value)
-  text = sprintf("%.0f", value)
-  while (match(text, /[0-9][0-9][0-9][0-9](,|$)/)) text = substr(text, 1, RSTART) "," substr(text, RSTART + 1)
-  return text
-}
 
 function cell(provider, name) {
   if (!has(provider, name)) return ""
@@ -45,12 +34,6 @@ function judge(name,    word, value, provider) {
   verdict = (word[1] == "<" ? value < word[2] + 0 : value <= word[2] + 0) ? "holds" : "MISSED"
 }
 
-function add(line, column, text) {
-  table[line, column] = text
-  if (length(text) > width[column]) width[column] = length(text)
-  if (line > 0 && text != "") used[column] = 1
-}
-
 function add_row(line, name,    i) {
   add(line, 1, title[name])
   for (i = 1; i <= 4; i++) add(line, 1 + i, cell(provider_name[i], name))
@@ -61,44 +44,19 @@ function add_row(line, name,    i) {
   add(line, 10, calls("forkverbs", name))
 }
 
-function print_table(    heading, columns, column, line, rule) {
-  columns = split("Measure|Raw verbs|UCX|Stock|forkverbs|Ratio|Target|Verdict|Stock's posts, polls|Ours", heading, "|")
-  for (column = 1; column <= columns; column++) add(0, column, heading[column])
-  for (line = 0; line <= rows; line++) {
-    rule = ""
-    for (column = 1; column <= columns; column++) {
-      if (!used[column]) continue
-      printf "| %" (column == 1 ? "-" : "") width[column] "s ", table[line, column]
-      rule = rule sprintf("|%" (width[column] + 1) "s%s", "", column == 1 ? " " : ":")
-    }
-    print "|"
-    gsub(/ /, "-", rule)
-    if (line == 0) print rule "|"
-  }
-}
-
-function json_figures(provider, name,    part, i, text) {
-  text = "\"value\": " figure[provider, name]
-  split("base posts polls", part, " ")
-  for (i = 1; i <= 3; i++) {
-    if (has(provider, name "." part[i])) text = text ", \"" part[i] "\": " figure[provider, name "." part[i]]
-  }
-  return ", \"" provider "\": {" text "}"
-}
-
-function print_json(line, name,    i) {
-  printf "%s {\"row\": \"%s\", \"title\": \"%s\"", line == 1 ? "[" : " ", name, title[name]
+function print_json(name,    i) {
+  printf "{\"row\": \"%s\", \"title\": \"%s\"", name, title[name]
   for (i = 1; i <= 4; i++) {
-    if (has(provider_name[i], name)) printf "%s", json_figures(provider_name[i], name)
+    if (!has(provider_name[i], name)) continue
+    printf ", \"%s\": {%s}", provider_name[i], json_members(provider_name[i], name, "base posts polls")
   }
   if (ratio != "") printf ", \"ratio\": %.3f", ratio
   if (target[name] != "-") printf ", \"target\": \"%s\"", target[name]
   if (verdict != "") printf ", \"verdict\": \"%s\"", tolower(verdict)
-  print line == rows ? "} ]" : "},"
+  print "}"
 }
 
 BEGIN {
-  FS = "\t"
   split("raw ucx stock forkverbs", provider_name, " ")
   for (i = split(providers, list, " "); i > 0; i--) measured[list[i]] = 1
 }
@@ -108,7 +66,7 @@ FILENAME == ARGV[1] {
   if ($4 != "-") expected["raw", $1] = 1
   if ($5 != "-") expected["stock", $1] = 1
   if ($6 != "-") expected["forkverbs", $1] = 1
-  if ($1 ~ /^tagged/) expected["ucx", $1] = 1
+  if ($1 ~ /^tagged(-window)?$/) expected["ucx", $1] = 1
   target[$1] = $7
   title[$1] = $8
   next
@@ -120,8 +78,10 @@ END {
   for (line = 1; line <= rows; line++) {
     judge(row[line])
     if (verdict == "FAILED" || verdict == "MISSED") status = 1
-    if (format == "json") print_json(line, row[line]); else add_row(line, row[line])
+    if (format == "json") print_json(row[line]); else add_row(line, row[line])
   }
-  if (format != "json") print_table()
+  if (format != "json") {
+    print_table("Measure|Raw verbs|UCX|Stock|forkverbs|Ratio|Target|Verdict|Stock's posts, polls|Ours", rows)
+  }
   exit status
 }

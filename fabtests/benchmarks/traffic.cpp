@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "fabtests/benchmarks/spy.hpp"
 #include "fabtests/common/deadline.hpp"
 #include "fabtests/common/failure.hpp"
@@ -36,14 +38,40 @@ void Traffic::receive(Side side, Slice into) {
   post(side, 1, [&] { return transport_.receive(side, into); });
 }
 
+void Traffic::inject(Slice from) {
+  post(client, 0, [&] { return transport_.inject(from); });
+  has_injected_ = true;
+}
+
 void Traffic::send(Side side, Slice from) {
+  if (transport_.prefers_inject(from.size)) return inject(from);
   post(side, 1, [&] { return transport_.send(side, from); });
 }
 
+void Traffic::set_lockstep(bool lockstep) {
+  nic_.reset();
+  latest_ = {};
+  cqs_of_ = {};
+  if (lockstep) nic_.emplace();
+}
+
+void Traffic::step_nic(Side caller) {
+  if (!nic_) return;
+  latest_ = nic_->step();
+  cqs_of_[caller] |= latest_.read_cqs;
+  doorbells_ += latest_.doorbells;
+  signalled_ += latest_.signalled;
+}
+
+bool Traffic::has_work(Side side) const {
+  return (latest_.waiting_cqs & (cqs_of_[side] | ~cqs_of_[other(side)])) != 0;
+}
+
 size_t Traffic::collect(Side side) {
-  if (settling_ == yield) sched_yield();
+  if (settling_ == yield && !nic_) sched_yield();
   if (settling_ > 0) usleep(settling_);
   const size_t count = transport_.poll(side);
+  step_nic(side);
   require(count <= owed_[side], "a completion came that was not due");
   owed_[side] -= count;
   return count;
@@ -53,14 +81,17 @@ void Traffic::poll(Side side) {
   const uint64_t before = VerbsSpy::calls().completions;
   if (collect(side) != 0) return;
   ++empty_polls_;
-  if (VerbsSpy::calls().completions == before) ++idle_polls_;
+  if (VerbsSpy::calls().completions == before && latest_.read_cqs == 0 && latest_.doorbells == 0)
+    ++idle_polls_;
 }
 
 void Traffic::await(Side side) {
   for (Patience patience; owed_[side] != 0;) {
     const size_t before = owed_[side];
     poll(side);
-    if (owed_[side] == before && patience.spend() >= polls_alone) poll(other(side));
+    if (owed_[side] != before) continue;
+    const bool is_stuck = patience.spend() >= polls_alone;
+    if (nic_ ? !has_work(side) : is_stuck) poll(other(side));
   }
 }
 
@@ -68,11 +99,20 @@ void Traffic::visit(Side side) {
   collect(side);
 }
 
+void Traffic::visit_if_needed(Side side) {
+  if (!nic_ || has_work(side)) visit(side);
+}
+
+void Traffic::finish_sends() {
+  if (std::exchange(has_injected_, false)) visit(client);
+  await(client);
+}
+
 void Traffic::transfer(size_t count, size_t size) {
   for (size_t i = 0; i < count; ++i) receive(server, slot(server, i, size));
   for (size_t i = 0; i < count; ++i) send(client, slot(client, i, size));
   await(server);
-  await(client);
+  finish_sends();
 }
 
 void Traffic::exchange(size_t count, size_t size) {
@@ -84,11 +124,12 @@ void Traffic::exchange(size_t count, size_t size) {
 void Traffic::stamp(Side side, size_t count, size_t size) {
   seed_ += window;
   for (size_t i = 0; i < count; ++i) for_each_sample(slot(side, i, size), seed_ + i, fill_pattern);
+  transport_.meter().flush_cache();
 }
 
-void Traffic::verify(Side side, size_t count, size_t size) const {
+void Traffic::verify(Side side, size_t count, size_t size, size_t first_slot) const {
   const auto expect = [](Slice sample, uint64_t seed) { check_pattern(sample, seed, "a transfer"); };
-  for (size_t i = 0; i < count; ++i) for_each_sample(slot(side, i, size), seed_ + i, expect);
+  for (size_t i = 0; i < count; ++i) for_each_sample(slot(side, first_slot + i, size), seed_ + i, expect);
 }
 
 }  // namespace fabtests::bench

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "fabtests/benchmarks/meter.hpp"
+#include "fabtests/common/failure.hpp"
 #include "fabtests/common/memory.hpp"
 
 namespace fabtests::bench {
@@ -17,7 +18,7 @@ inline Side other(Side side) {
 }
 
 inline constexpr size_t small_size = 64;
-// The most operations of one kind in flight, and the most completions that one poll asks for.
+// The most operations of one kind in flight.
 inline constexpr size_t window = 16;
 inline constexpr size_t mebibyte = size_t{1} << 20;
 
@@ -31,9 +32,13 @@ class Transport {
   Slice memory(Side side) const { return {memory_[side].data(), memory_[side].size(), nullptr}; }
   Meter& meter() const { return meter_; }
 
-  // These two return false if the queue is full.
+  // Posts return false if the queue is full.
   virtual bool receive(Side side, Slice into) = 0;
   virtual bool send(Side side, Slice from) = 0;
+  // A send from the client that owes no completion. Only libfabric and UCX have one.
+  virtual bool inject(Slice /*from*/) { fail("this transport cannot inject"); }
+  // Whether a message of this size goes by inject(), even if the traffic asks for a send.
+  virtual bool prefers_inject(size_t /*size*/) const { return false; }
   // Returns the number of completions. Throws for one that failed.
   virtual size_t poll(Side side) = 0;
 

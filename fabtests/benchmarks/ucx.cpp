@@ -56,6 +56,19 @@ class Ucx final : public Transport {
         end, meter().count([&] { return ucp_tag_send_nbx(end.ep, from.data, from.size, 0, &parameters); }));
   }
 
+  // With no callback. A send that cannot complete at once is left to UCX.
+  bool inject(Slice from) override {
+    ucp_ep_h ep = ends_[client].ep;
+    const ucp_request_param_t parameters{};
+    ucs_status_ptr_t request = meter().count([&] {
+      ucs_status_ptr_t pending = ucp_tag_send_nbx(ep, from.data, from.size, 0, &parameters);
+      if (UCS_PTR_IS_PTR(pending)) ucp_request_free(pending);
+      return pending;
+    });
+    if (UCS_PTR_IS_ERR(request)) check_ucx(UCS_PTR_STATUS(request), "starting a transfer");
+    return true;
+  }
+
   size_t poll(Side side) override {
     End& end = ends_[side];
     meter().count([&] { return ucp_worker_progress(end.worker); });

@@ -18,8 +18,8 @@ judges() {
   [[ $1 != holds ]] || wanted=0
   printf 'row\tusual\tstep\t-\t=\t=\t%s\tTitle\n' "$2" >"$TMPDIR/rows"
   printf '%s\n' "${@:3}" | tr ' ' '\t' >"$TMPDIR/figures"
-  awk -v 'providers=stock forkverbs' -f fabtests/benchmarks/table.awk "$TMPDIR/rows" "$TMPDIR/figures" \
-    >"$TMPDIR/table" || status=$?
+  awk -v 'providers=stock forkverbs' -f fabtests/benchmarks/markdown.awk -f fabtests/benchmarks/table.awk \
+    "$TMPDIR/rows" "$TMPDIR/figures" >"$TMPDIR/table" || status=$?
   grep -w "$1" "$TMPDIR/table"
   ((status == wanted))
 }

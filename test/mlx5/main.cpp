@@ -85,9 +85,10 @@ class Machine {
   explicit Machine(const std::string& folder)
       : verbs_(listen_at(folder + "/" + verbs_socket)),
         cm_(listen_at(folder + "/" + cm_socket)),
+        lockstep_(listen_at(folder + "/" + lockstep_socket)),
         control_(open_control(folder + "/control")),
         futexes_(map_registers(folder + "/" + registers_file)) {
-    for (const Descriptor* each : {&verbs_, &cm_, &control_}) watch(each->get());
+    for (const Descriptor* each : {&verbs_, &cm_, &lockstep_, &control_}) watch(each->get());
   }
 
   // Returns the command's status, as a shell would give it.
@@ -124,16 +125,18 @@ class Machine {
   // A write to a UAR wakes nobody, so the NIC polls. It does so less often the longer it has been idle.
   void sleep_until(Clock::time_point next) const {
     const Clock::time_point now = Clock::now();
-    if (next <= now) return;
+    if (next <= now && steppers_.empty()) return;
     const auto period = std::clamp<Clock::duration>((now - last_work_) / 8, 20us, 1ms);
     const timespec timeout{0, std::chrono::nanoseconds{std::min(period, next - now)}.count()};
     pollfd events{epoll_.get(), POLLIN};
-    ppoll(&events, 1, &timeout, nullptr);
+    ppoll(&events, 1, steppers_.empty() ? &timeout : nullptr, nullptr);
   }
 
   void notice(const epoll_event& event) {
     const int fd = event.data.fd;
     if (fd == verbs_.get() || fd == cm_.get()) return open_file(fd);
+    if (fd == lockstep_.get()) return accept_stepper();
+    if (steppers_.contains(fd)) return answer_stepper(fd);
     if (fd == control_.get()) return read_control();
     if (fd == signals_.get()) return read_signal();
     if (files_.contains(fd)) {
@@ -154,6 +157,20 @@ class Machine {
     watch(fd);
     files_[fd] = listener == cm_.get() ? std::make_unique<CmFile>(std::move(socket), opener.pid)
                                        : open_verbs_file(std::move(socket), opener.pid);
+  }
+
+  // A step must finish all the work that there is, so reads lose their delay.
+  void accept_stepper() {
+    const int fd = checked(accept4(lockstep_.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept");
+    steppers_.emplace(fd, fd);
+    watch(fd);
+    switches.read_delay = {};
+  }
+
+  void answer_stepper(int fd) {
+    const Activity seen = take_activity();
+    if (char request = 0; recv(fd, &request, 1, 0) != 1 || send(fd, &seen, sizeof seen, 0) < 0)
+      steppers_.erase(fd);
   }
 
   void read_control() const {
@@ -232,11 +249,13 @@ class Machine {
   Descriptor epoll_{checked(epoll_create1(EPOLL_CLOEXEC), "epoll")};
   Descriptor verbs_;
   Descriptor cm_;
+  Descriptor lockstep_;
   Descriptor control_;
   Descriptor signals_;
   uint32_t* futexes_;
   std::map<pid_t, std::shared_ptr<Process>> processes_;
   std::map<int, std::unique_ptr<DeviceFile>> files_;
+  std::map<int, Descriptor> steppers_;
   Clock::time_point last_work_;
   pid_t command_ = 0;
   std::optional<int> status_;

@@ -23,6 +23,16 @@ size_t page_size() {
 
 }  // namespace
 
+Activity activity;
+
+Activity take_activity() {
+  uint64_t bit = 1;
+  for (const Context* context : contexts) {
+    for (CompletionQueue* cq : context->cqs) cq->note_activity(std::exchange(bit, bit << 1));
+  }
+  return std::exchange(activity, {});
+}
+
 Traced::Traced(const char* kind, pid_t creator, uint32_t context, uint64_t buffer, uint64_t doorbell)
     : kind_(kind), serial_(++last_serial) {
   trace("create kind=%s object=%u pid=%d context=%u buffer=%#" PRIx64 " doorbell=%#" PRIx64, kind, serial_,
@@ -55,7 +65,11 @@ bool Uar::take_rings() const {
   };
   bool rung = take(MLX5_CQ_DOORBELL);
   // There are four BlueFlame registers, each of two halves.
-  for (size_t offset = 0x800; offset < 0x1000; offset += 0x100) rung |= take(offset);
+  for (size_t offset = 0x800; offset < 0x1000; offset += 0x100) {
+    if (!take(offset)) continue;
+    rung = true;
+    ++activity.doorbells;
+  }
   return rung;
 }
 

@@ -11,8 +11,13 @@
 #include <set>
 
 #include "test/mlx5/kernel/files.hpp"
+#include "test/mlx5/lockstep.hpp"
 
 namespace connectx {
+
+// Grows until take_activity() completes it and starts afresh.
+extern Activity activity;
+Activity take_activity();
 
 // Hands out the lowest free number, as the kernel does, so that a stale number soon names something else.
 class Numbers {
@@ -227,6 +232,8 @@ class CompletionQueue : public EventSource {
   bool has_overrun() const { return has_overrun_; }
   void push(mlx5_cqe64 entry, uint8_t opcode, bool is_solicited = false, ConstBytes scattered = {});
   void notify_if_armed();
+  // Sets `bit` in the masks of `activity` that apply to this CQ.
+  void note_activity(uint64_t bit);
   void resize(Ring ring);
   // As settle_events(), for completion events.
   uint32_t settle_notifications();
@@ -241,6 +248,7 @@ class CompletionQueue : public EventSource {
   bool ignores_overrun_;
   bool has_overrun_ = false;
   uint32_t produced_ = 0;
+  uint32_t noted_consumer_ = 0;
   // The value of produced_ after the last entry that was solicited or an error.
   std::optional<uint32_t> solicited_;
   std::optional<uint32_t> answered_sequence_;

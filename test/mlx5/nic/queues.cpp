@@ -83,6 +83,13 @@ void CompletionQueue::notify_if_armed() {
   channel_->push(const_bytes_of(ib_uverbs_comp_event_desc{user_handle_}));
 }
 
+void CompletionQueue::note_activity(uint64_t bit) {
+  record_.fetch();
+  const uint32_t consumer = record_.word(consumer_word);
+  if (std::exchange(noted_consumer_, consumer) != consumer) activity.read_cqs |= bit;
+  if (entries_since(consumer) != 0) activity.waiting_cqs |= bit;
+}
+
 // The driver copies the unread entries to the new ring, up to a mark in the old one.
 void CompletionQueue::resize(Ring ring) {
   record_.fetch();

@@ -124,6 +124,7 @@ bool QueuePair::start_next(Clock::time_point now) {
   // A queue pair that is connected to itself has just flushed this entry.
   if (state() != IBV_QPS_RTS) return true;
   started.syndrome = *syndrome;
+  if (started.is_signalled) ++activity.signalled;
   started_.push_back(std::move(started));
   fetched_ += request.blocks;
   timeouts_ = rnr_naks_ = 0;
