@@ -8,15 +8,11 @@
 #include <random>
 #include <vector>
 
-#include "core/mr_table.hpp"
+#include "core/domain.hpp"
 #include "transport/transport.hpp"
 
 // The protocols are compiled with this header first, and so run over this transport.
 #define FORKVERBS_TRANSPORT ::sim::Transport
-
-namespace forkverbs::core {
-class Domain;
-}
 
 // A transport in memory, whose every step a seeded scheduler takes. transport/transport.hpp says what its
 // methods do. It checks what a protocol owes its transport, and imitates no device.
@@ -209,7 +205,7 @@ class Transport {
   using Buffers = sim::Buffers;
   using Memory = sim::Memory;
 
-  explicit Transport(core::Domain& domain) : memory_{*this, *network_.regions.at(&domain)} {}
+  explicit Transport(core::Guarded& endpoint) : memory_{*this, *network_.regions.at(&endpoint.domain())} {}
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport();

@@ -40,7 +40,7 @@ Result<fid_av*> Av::open(Domain& domain, fi_av_attr& attributes, void* context) 
 }
 
 Av::Av(Domain& domain, const AddressCodec& codec, void* context) noexcept
-    : Object{fid_operations, context}, domain_{domain}, codec_{codec} {
+    : Object{fid_operations, context}, Guarded{domain}, codec_{codec} {
   ops = &operations;
 }
 
@@ -55,7 +55,7 @@ fi_addr_t Av::index_of(const RawAddress& address) const noexcept {
 
 Result<fi_addr_t> Av::add(const RawAddress& address) noexcept {
   const process::ControlSection section;
-  const Domain::Locked guard{domain()};
+  const Domain::AllLocked guard{domain()};
   return catching([&]() -> Result<fi_addr_t> {
     if (free_.empty()) {
       // Removing cannot fail, so there is always room to list every slot as free.
@@ -103,18 +103,18 @@ int Av::insert(const void* addresses, size_t count, fi_addr_t* indexes, uint64_t
   });
 }
 
-int Av::insert_service(const char* node, const char* service, fi_addr_t* index, uint64_t flags,
+int Av::insert_service(const char* host, const char* service, fi_addr_t* index, uint64_t flags,
                        void* context) noexcept {
-  return insert_symmetric(node, 1, service, 1, index, flags, context);
+  return insert_symmetric(host, 1, service, 1, index, flags, context);
 }
 
-int Av::insert_symmetric(const char* node, size_t nodes, const char* service, size_t services,
+int Av::insert_symmetric(const char* host, size_t hosts, const char* service, size_t services,
                          fi_addr_t* indexes, uint64_t flags, void* context) noexcept {
   if (codec_.resolve == nullptr) return -FI_ENOSYS;
   size_t count = 0;
-  if (node == nullptr || __builtin_mul_overflow(nodes, services, &count)) return -FI_EINVAL;
+  if (host == nullptr || __builtin_mul_overflow(hosts, services, &count)) return -FI_EINVAL;
   return insert_each(count, indexes, flags, context, [&](size_t i) {
-    return codec_.resolve(format(), node, service, i / services, i % services);
+    return codec_.resolve(format(), host, service, i / services, i % services);
   });
 }
 

@@ -10,9 +10,9 @@
 namespace forkverbs::core {
 
 // An address vector. Both types hand out indexes. It is all description, so a child uses it as it is.
-class Av final : public Object<fid_av, FI_CLASS_AV> {
+class Av final : public Object<fid_av, FI_CLASS_AV>, public Guarded {
  public:
-  // An endpoint that keeps state for addresses. Told of changes under the domain's lock.
+  // An endpoint that keeps state for addresses. Told of changes under all of the domain's locks.
   class Listener
       : public boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
    public:
@@ -26,7 +26,6 @@ class Av final : public Object<fid_av, FI_CLASS_AV> {
   static Result<fid_av*> open(Domain& domain, fi_av_attr& attributes, void* context);
   Av(Domain& domain, const AddressCodec& codec, void* context) noexcept;
 
-  Domain& domain() const noexcept { return *domain_; }
   void add_listener(Listener& listener) noexcept { listeners_.push_back(listener); }
 
   // Null for an index that holds no address.
@@ -55,16 +54,15 @@ class Av final : public Object<fid_av, FI_CLASS_AV> {
   Result<fi_addr_t> add(const RawAddress& address) noexcept;
 
   int insert(const void* addresses, size_t count, fi_addr_t* indexes, uint64_t flags, void* context) noexcept;
-  int insert_service(const char* node, const char* service, fi_addr_t* index, uint64_t flags,
+  int insert_service(const char* host, const char* service, fi_addr_t* index, uint64_t flags,
                      void* context) noexcept;
-  int insert_symmetric(const char* node, size_t nodes, const char* service, size_t services,
+  int insert_symmetric(const char* host, size_t hosts, const char* service, size_t services,
                        fi_addr_t* indexes, uint64_t flags, void* context) noexcept;
   int remove(const fi_addr_t* indexes, size_t count, uint64_t flags) noexcept;
   int look_up(fi_addr_t index, void* address, size_t* length) const noexcept;
   const char* describe(const void* address, char* buffer, size_t* length) const noexcept;
-  uint32_t format() const noexcept { return domain_->info().addr_format; }
+  uint32_t format() const noexcept { return domain().info().addr_format; }
 
-  Use<Domain> domain_;
   const AddressCodec& codec_;
   std::vector<Slot> entries_;
   // A heap of the free slots, since FI_AV_TABLE must hand out the lowest.

@@ -28,7 +28,7 @@ Result<fid_cntr*> Counter::open(Domain& domain, const fi_cntr_attr& attributes, 
   return counter.release();
 }
 
-Counter::Counter(Domain& domain, fi_wait_obj kind, void* context) noexcept
+Counter::Counter(Domain& domain, fi_wait_obj kind, void* context)
     : Object{fid_operations, context}, Pollable{domain, kind} {
   ops = &operations;
 }
@@ -37,7 +37,7 @@ Counter::Counter(Domain& domain, fi_wait_obj kind, void* context) noexcept
 template <uint64_t Counter::Counts::*which>
 uint64_t Counter::read() noexcept {
   const bool current = domain().make_current() == 0;
-  const Domain::Locked guard{domain()};
+  const Locked guard{*this};
   if (current) progress();
   return counts_.*which;
 }

@@ -8,9 +8,9 @@ namespace forkverbs::core {
 class Counter final : public Object<fid_cntr, FI_CLASS_CNTR>, public Pollable {
  public:
   static Result<fid_cntr*> open(Domain& domain, const fi_cntr_attr& attributes, void* context);
-  Counter(Domain& domain, fi_wait_obj kind, void* context) noexcept;
+  Counter(Domain& domain, fi_wait_obj kind, void* context);
 
-  // Under the domain's guard.
+  // Under its guard.
   void count(bool succeeded) noexcept {
     ++(succeeded ? counts_.successes : counts_.errors);
     wake_sleepers();

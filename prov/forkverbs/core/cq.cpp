@@ -39,7 +39,7 @@ Cq::~Cq() {
 }
 
 fi_ops_cq* Cq::general_operations() const noexcept {
-  return table_for(domain(), operations<Source, Domain::Locked>, operations<Source, Domain::Unlocked>);
+  return table_for(domain(), operations<Source, Locked>, operations<Source, Unlocked>);
 }
 
 bool Cq::grow() noexcept {
@@ -127,7 +127,7 @@ ssize_t Cq::wait_and_read_from(void* buffer, size_t count, fi_addr_t* sources, c
 
 int Cq::signal() noexcept {
   if (wait_object().kind() == FI_WAIT_NONE) return -FI_ENOSYS;
-  const Domain::Locked guard{domain()};
+  const Locked guard{*this};
   signalled_ = true;
   ++signals_;
   ring();

@@ -51,7 +51,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
   template <class S>
   void attach_as(S& source) {
     attach(source);
-    fi_ops_cq* direct = table_for(domain(), operations<S, Domain::Locked>, operations<S, Domain::Unlocked>);
+    fi_ops_cq* direct = table_for(domain(), operations<S, Locked>, operations<S, Unlocked>);
     ops = sources().size() == 1 || ops->readfrom == direct->readfrom ? direct : general_operations();
   }
 

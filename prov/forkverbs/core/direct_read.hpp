@@ -24,8 +24,8 @@ decltype(fi_ops_cq::read) read_entry(fi_cq_format format) noexcept {
 template <class Source>
 void read_directly_from(Cq& cq) noexcept {
   const fi_cq_format format = cq.attributes().format;
-  cq.serve_reads_with(cq.domain().is_thread_safe() ? detail::read_entry<Source, Domain::Locked>(format)
-                                                   : detail::read_entry<Source, Domain::Unlocked>(format));
+  cq.serve_reads_with(cq.domain().is_thread_safe() ? detail::read_entry<Source, Locked>(format)
+                                                   : detail::read_entry<Source, Unlocked>(format));
 }
 
 }  // namespace forkverbs::core

@@ -31,18 +31,33 @@ bool needs_lock(const fi_info& info) noexcept {
 
 }  // namespace
 
-Member::Member(Domain& domain, Stage stage) noexcept : domain_{domain}, stage_{stage} {
+Member::Member(Domain& domain, Stage stage) noexcept : Guarded{domain}, stage_{stage} {
   domain.members_[static_cast<size_t>(stage)].push_back(*this);
 }
 
 Member::~Member() {
-  auto& members = domain_->members_[static_cast<size_t>(stage_)];
+  auto& members = domain().members_[static_cast<size_t>(stage_)];
   members.erase(members.iterator_to(*this));
 }
 
-Domain::Escalated::Escalated(Domain& domain) noexcept {
-  const process::ObjectLock::Released released{domain.lock_};
-  section_.emplace();
+template <class Visit>
+void Domain::for_each_group(Visit visit) noexcept {
+  visit(common_group_);
+  for (LockGroup& group : groups_) visit(group);
+}
+
+Domain::AllLocked::AllLocked(Domain& domain) noexcept
+    : domain_{domain}, group_count_{1 + domain.groups_.size()} {
+  FV_ASSERT(process::global_lock(process::Rank::control).held_by_this_thread());
+  domain.for_each_group([](LockGroup& group) { group.lock.lock(); });
+}
+
+Domain::AllLocked::~AllLocked() {
+  domain_.for_each_group([this](LockGroup& group) {
+    if (group_count_ == 0) return;
+    --group_count_;
+    group.lock.unlock();
+  });
 }
 
 Result<fid_domain*> Domain::open(Fabric& fabric, const fi_info& info, void* context) {
@@ -94,7 +109,11 @@ void Domain::abandon_inherited() noexcept {
   if (live_epoch_ == now) return;
   live_epoch_ = now;
 
-  const bool torn = lock_.take_torn();
+  bool torn = false;
+  for_each_group([&](LockGroup& group) {
+    torn |= group.lock.take_torn();
+    group.has_pin_requests = false;
+  });
   if (torn) {
     FV_WARN(FI_LOG_DOMAIN,
             "the fork interrupted a call on this domain, so the child has none of its posted receives or "
@@ -108,7 +127,8 @@ void Domain::abandon_inherited() noexcept {
     }
   }
   regions_.abandon();
-  has_pin_requests_ = false;
+  // What is left belongs to workers that were torn, and so never destroyed.
+  for_each_group([](LockGroup& group) { std::construct_at(&group.pin_requests); });
   live_.reset();
 }
 
@@ -116,40 +136,10 @@ void Domain::progress_all_but(const Member& closing) noexcept {
   const process::ControlSection section;
   for (Domain& domain : all_domains()) {
     if (&domain != this && (!domain.thread_safe_ || !domain.is_current())) continue;
-    const Locked guard{domain};
     for (Member& member : domain.members_[static_cast<size_t>(Member::Stage::endpoint)]) {
+      const Locked guard{member};
       if (&member != &closing) member.progress_for_sibling();
     }
-  }
-}
-
-void Domain::pin_soon(PinRequest& request) noexcept {
-  request.ticket = 0;
-  live_->pin_requests.push_back(request);
-  has_pin_requests_ = true;
-}
-
-void Domain::serve_pin_requests() noexcept {
-  // An outer guard will do it.
-  if (lock_.is_nested() || !is_current()) return;
-  auto& requests = live_->pin_requests;
-  for (;;) {
-    has_pin_requests_ = false;
-    auto request = std::ranges::find(requests, 0U, &PinRequest::ticket);
-    if (request == requests.end()) return;
-
-    // Another thread may end the request meanwhile, so this works on copies.
-    const uint64_t ticket = request->ticket = ++live_->last_ticket;
-    std::array<iovec, memory::TransferPins::max_parts> buffers{};
-    std::ranges::copy(request->buffers, buffers.begin());
-    memory::TransferPins pins = std::move(request->pins);
-    const Status status = unguarded([&] { return pins.pin_missing(cache(), buffers); });
-
-    request = std::ranges::find(requests, ticket, &PinRequest::ticket);
-    if (request == requests.end()) continue;
-    request->unlink();
-    request->pins = std::move(pins);
-    request->finish(*request, status);
   }
 }
 
@@ -157,7 +147,7 @@ int Domain::revive() noexcept {
   const process::ControlSection section;
   if (is_current()) return 0;
   abandon_inherited();
-  const Locked guard{*this};
+  const AllLocked guard{*this};
   if (const Status status = catching([&] { return build(); }); !status) {
     FV_WARN(FI_LOG_DOMAIN, "cannot reopen %s after fork (%s): remove the cause and repeat the call",
             info_->domain_attr->name, error_text(status.error()));

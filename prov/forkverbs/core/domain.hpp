@@ -5,14 +5,15 @@
 
 #include <array>
 #include <boost/intrusive/list.hpp>
+#include <list>
 #include <memory>
 #include <optional>
 
 #include "base/intrusive.hpp"
 #include "core/fabric.hpp"
+#include "core/guarded.hpp"
 #include "core/info.hpp"
 #include "core/mr_table.hpp"
-#include "core/pin_request.hpp"
 #include "memory/protection_domain.hpp"
 #include "process/locks.hpp"
 #include "verbs/device.hpp"
@@ -21,15 +22,10 @@ namespace forkverbs::core {
 
 // Part of a domain that has live state: whatever the kernel or the NIC knows of. The rest of the object is
 // its description, which is plain memory and so is valid in a child. Opening and reviving both call build().
-class Member : public boost::intrusive::list_base_hook<> {
+class Member : public Guarded, public boost::intrusive::list_base_hook<> {
  public:
   // A member may rely on those of an earlier stage.
   enum class Stage { queue, shared, endpoint };
-
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
-
-  Domain& domain() const noexcept { return *domain_; }
 
   // Makes the live state from the description. May throw std::bad_alloc, and be tried again after failing.
   virtual Status build() = 0;
@@ -48,62 +44,25 @@ class Member : public boost::intrusive::list_base_hook<> {
  private:
   friend class Domain;
 
-  Use<Domain> domain_;
   Stage stage_;
   bool needs_build_ = false;
 };
 
-// The unit of locking and of revival.
+// The unit of revival.
 class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
  public:
-  // Guards a call under FI_THREAD_SAFE, and every cold call.
-  class Locked {
+  // Keeps every thread's data path out of the domain. Hold the control lock.
+  class AllLocked {
    public:
-    static bool try_enter(Domain& domain) noexcept {
-      domain.lock_.lock();
-      return true;
-    }
-
-    explicit Locked(Domain& domain) noexcept : domain_{domain} { domain.lock_.lock(); }
-    Locked(Domain& domain, std::adopt_lock_t /*entered*/) noexcept : domain_{domain} {}
-    Locked(const Locked&) = delete;
-    Locked& operator=(const Locked&) = delete;
-    ~Locked() {
-      if (domain_.has_pin_requests_) [[unlikely]]
-        domain_.serve_pin_requests();
-      domain_.lock_.unlock();
-    }
+    explicit AllLocked(Domain& domain) noexcept;
+    AllLocked(const AllLocked&) = delete;
+    AllLocked& operator=(const AllLocked&) = delete;
+    ~AllLocked();
 
    private:
     Domain& domain_;
-  };
-
-  // Guards a call under FI_THREAD_DOMAIN. It keeps out nothing but a fork.
-  class Unlocked {
-   public:
-    static bool try_enter(Domain& domain) noexcept { return domain.lock_.try_enter(); }
-
-    Unlocked(Domain& domain, std::adopt_lock_t /*entered*/) noexcept : domain_{domain} {}
-    Unlocked(const Unlocked&) = delete;
-    Unlocked& operator=(const Unlocked&) = delete;
-    ~Unlocked() {
-      if (domain_.has_pin_requests_) [[unlikely]]
-        domain_.serve_pin_requests();
-      domain_.lock_.leave();
-    }
-
-   private:
-    Domain& domain_;
-  };
-
-  // Adds the control lock inside either guard. That lock comes first, so the domain's is let go meanwhile,
-  // and other threads may have used the domain by the time that this is made.
-  class Escalated {
-   public:
-    explicit Escalated(Domain& domain) noexcept;
-
-   private:
-    std::optional<process::ControlSection> section_;
+    // Groups that are added meanwhile are not locked.
+    size_t group_count_;
   };
 
   static Result<fid_domain*> open(Fabric& fabric, const fi_info& info, void* context);
@@ -132,39 +91,29 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
   // Drives this domain's other endpoints, and those of every domain that any thread may use. Hold no lock.
   void progress_all_but(const Member& closing) noexcept;
 
-  // Runs a slow call inside either guard, with the guard let go, so that other threads and forks go on.
-  template <class Call>
-  auto unguarded(Call call) noexcept {
-    const process::ObjectLock::Released released{lock_};
-    return call();
-  }
-
-  // Pins the request's missing buffers and finishes it, as the current call ends and with the guard let go.
-  void pin_soon(PinRequest& request) noexcept;
-
  private:
+  friend class Guarded;
   friend class Member;
 
   struct Live {
     std::shared_ptr<verbs::Device> device;
     std::unique_ptr<memory::ProtectionDomain> pd;
     std::optional<memory::Cache> cache;
-    boost::intrusive::list<PinRequest, boost::intrusive::constant_time_size<false>> pin_requests;
-    uint64_t last_ticket = 0;
   };
 
   [[gnu::cold]] int revive() noexcept;
   Status build();
-  [[gnu::cold]] void serve_pin_requests() noexcept;
+  template <class Visit>
+  void for_each_group(Visit visit) noexcept;
 
   // The epoch in which everything was built. It is never zero, which is what a new child reads.
   std::atomic<process::Epoch> epoch_;
   bool thread_safe_;
-  bool has_pin_requests_ = false;
-  process::ObjectLock lock_{process::Rank::domain, !thread_safe_};
   // The epoch that whatever live state there is belongs to.
   process::Epoch live_epoch_;
 
+  LockGroup common_group_{!thread_safe_};
+  std::list<LockGroup> groups_;
   Use<Fabric> fabric_;
   Info info_;
   std::unique_ptr<Live> live_;

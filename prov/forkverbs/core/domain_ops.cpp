@@ -18,7 +18,7 @@ int open_on(fid_domain* handle, Attributes* attributes, Fid** opened, void* cont
   const process::ControlSection section;
   auto& domain = object_of<Domain>(handle);
   if (const int error = domain.make_current(); error != 0) return error;
-  const Domain::Locked guard{domain};
+  const Domain::AllLocked guard{domain};
   return to_code(catching([&]() -> Status {
     FV_TRY_ASSIGN(*opened, factory(domain, *attributes, context));
     return {};

@@ -60,6 +60,7 @@ Status Endpoint::bind_cq(Cq& cq, uint64_t flags) noexcept {
     return fail(FI_EINVAL);
   }
   const bool selective = (flags & FI_SELECTIVE_COMPLETION) != 0;
+  join(cq);
   if (transmits) tx_.bind(cq, selective);
   if (receives) rx_.bind(cq, selective);
   return {};

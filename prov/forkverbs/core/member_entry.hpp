@@ -7,16 +7,15 @@
 namespace forkverbs::core {
 
 // Entry points for an object that belongs to a domain. Each first checks for a fork, before any lock.
-template <class T, class Guard = Domain::Locked>
+template <class T, class Guard = Locked>
 struct MemberEntry {
   // For the data path. The method neither throws nor makes an ObjectLock.
   template <auto method, class R, class Fid, class... Args>
   [[gnu::hot]] static R data(Fid* handle, Args... args) noexcept {
     T& self = object_of<T>(handle);
-    Domain& domain = self.domain();
-    if (!domain.is_current() || !Guard::try_enter(domain)) [[unlikely]]
+    if (!self.domain().is_current() || !Guard::try_enter(self)) [[unlikely]]
       return around_fork<method, R>(handle, args...);
-    const Guard guard{domain, std::adopt_lock};
+    const Guard guard{self, std::adopt_lock};
     // A direct call, unlike std::invoke, lets the method ask to be inlined.
     if constexpr (std::is_member_function_pointer_v<decltype(method)>) {
       return (self.*method)(args...);
@@ -25,7 +24,7 @@ struct MemberEntry {
     }
   }
 
-  // For a call that sleeps, and so takes the domain's lock itself. The thread can be cancelled in it.
+  // For a call that sleeps, and so takes its lock itself. The thread can be cancelled in it.
   template <auto method, class R, class Fid, class... Args>
   static R blocking(Fid* handle, Args... args) {
     T& self = object_of<T>(handle);
@@ -33,13 +32,13 @@ struct MemberEntry {
     return std::invoke(method, self, args...);
   }
 
-  // Under the control lock and the domain's. May throw std::bad_alloc, and may return a Status.
+  // Under the control lock, and all of the domain's. May throw std::bad_alloc, and may return a Status.
   template <auto method, class R, class Fid, class... Args>
   static R control(Fid* handle, Args... args) noexcept {
     const process::ControlSection section;
     T& self = object_of<T>(handle);
     if (const int error = self.domain().make_current(); error != 0) return error;
-    const Domain::Locked guard{self.domain()};
+    const Domain::AllLocked guard{self.domain()};
     return Entry<T>::template call<method, R>(self, args...);
   }
 
@@ -48,7 +47,7 @@ struct MemberEntry {
     const process::ControlSection section;
     Domain& domain = object_of<T>(handle).domain();
     domain.abandon_inherited();
-    const Domain::Locked guard{domain};
+    const Domain::AllLocked guard{domain};
     return Entry<T>::close(handle);
   }
 

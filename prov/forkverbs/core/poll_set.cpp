@@ -25,14 +25,15 @@ Result<fid_poll*> PollSet::open(Domain& domain, const fi_poll_attr& attributes, 
   return new PollSet{domain, context};
 }
 
-PollSet::PollSet(Domain& domain, void* context) noexcept : Object{fid_operations, context}, domain_{domain} {
+PollSet::PollSet(Domain& domain, void* context) : Object{fid_operations, context}, Guarded{domain} {
+  start_group();
   ops = &poll_operations;
 }
 
 int PollSet::poll(void** contexts, int count) noexcept {
   if (count < 0 || (contexts == nullptr && count > 0)) return -FI_EINVAL;
   int found = 0;
-  // A source may let go of the domain's lock for a moment, and the list may then change.
+  // A source may let go of the lock for a moment, and the list may then change.
   for (size_t i = 0; i < watched_.size() && found < count; ++i) {
     void* context = watched_[i].handle->context;
     if (watched_[i].pollable->poll()) contexts[found++] = context;
@@ -51,6 +52,7 @@ int PollSet::add(struct fid* handle, uint64_t flags) {
     added.counter = Use{*counter};
   }
   if (added.pollable == nullptr || &added.pollable->domain() != &domain()) return -FI_EINVAL;
+  join(*added.pollable);
   watched_.push_back(std::move(added));
   return 0;
 }

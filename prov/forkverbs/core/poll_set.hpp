@@ -9,12 +9,11 @@
 namespace forkverbs::core {
 
 // Drives several CQs and counters in one call, and names those that have news.
-class PollSet final : public Object<fid_poll, FI_CLASS_POLL> {
+class PollSet final : public Object<fid_poll, FI_CLASS_POLL>, public Guarded {
  public:
   static Result<fid_poll*> open(Domain& domain, const fi_poll_attr& attributes, void* context);
-  PollSet(Domain& domain, void* context) noexcept;
+  PollSet(Domain& domain, void* context);
 
-  Domain& domain() const noexcept { return *domain_; }
   int poll(void** contexts, int count) noexcept;
   int add(struct fid* handle, uint64_t flags);
   int remove(struct fid* handle, uint64_t flags) noexcept;
@@ -27,7 +26,6 @@ class PollSet final : public Object<fid_poll, FI_CLASS_POLL> {
     Use<Counter> counter;
   };
 
-  Use<Domain> domain_;
   std::vector<Watched> watched_;
 };
 

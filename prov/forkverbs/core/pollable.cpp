@@ -52,7 +52,7 @@ Status Pollable::build() {
 int Pollable::try_wait() noexcept {
   if (wait_.kind() == FI_WAIT_NONE) return -FI_EINVAL;
   if (const int error = domain().make_current(); error != 0) return error;
-  const Domain::Locked guard{domain()};
+  const Locked guard{*this};
   if (has_news()) return -FI_EAGAIN;
   prepare_to_sleep();
   return has_news() ? -FI_EAGAIN : 0;

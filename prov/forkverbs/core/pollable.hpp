@@ -10,7 +10,7 @@
 
 namespace forkverbs::core {
 
-// Something whose progress yields completions. Both calls run under the domain's guard.
+// Something whose progress yields completions. Both calls run under the guard of its CQ or counter.
 class Source {
  public:
   virtual ~Source() = default;
@@ -43,7 +43,7 @@ class Pollable : public Member, public Waitable {
   int control(int command, void* argument) noexcept { return wait_.control(command, argument); }
 
  protected:
-  Pollable(Domain& domain, fi_wait_obj kind) noexcept : Member{domain, Stage::queue}, wait_{kind} {}
+  Pollable(Domain& domain, fi_wait_obj kind) : Member{domain, Stage::queue}, wait_{kind} { start_group(); }
 
   virtual bool has_news() noexcept = 0;
 
@@ -53,7 +53,7 @@ class Pollable : public Member, public Waitable {
     for (Source* source : sources_) static_cast<S*>(source)->progress();
   }
 
-  // Call it under the domain's lock, look for news once more, and only then sleep.
+  // Call it under the lock, look for news once more, and only then sleep.
   void prepare_to_sleep() noexcept;
 
   // A system call only if someone may be asleep.
@@ -64,7 +64,7 @@ class Pollable : public Member, public Waitable {
   void ring() noexcept;
 
   // Sleeps between calls of `attempt(has_timed_out, was_interrupted)`, until one gives a result. Each runs
-  // under the domain's lock, and calls prepare_to_sleep() before it gives none.
+  // under the lock, and calls prepare_to_sleep() before it gives none.
   template <class Attempt>
   auto sleep_until(int timeout_ms, Attempt attempt) -> typename decltype(attempt(false, false))::value_type {
     Sleeper sleeper{*this};
@@ -73,7 +73,7 @@ class Pollable : public Member, public Waitable {
       const process::NoCancellation no_cancellation;
       // A signal handler may have forked during the sleep.
       if (const int error = domain().make_current(); error != 0) return error;
-      const Domain::Locked guard{domain()};
+      const Locked guard{*this};
       if (const auto rings = std::exchange(sleeper.rings_before_sleep, std::nullopt)) note_awake(*rings);
       if (const auto result = attempt(deadline.passed(), was_interrupted)) return *result;
       ++sleepers_;
@@ -92,7 +92,7 @@ class Pollable : public Member, public Waitable {
 
     ~Sleeper() {
       if (!rings_before_sleep) return;
-      const Domain::Locked guard{pollable.domain()};
+      const Locked guard{pollable};
       pollable.note_awake(*rings_before_sleep);
     }
   };

@@ -3,13 +3,15 @@
 
 #include <memory>
 
+#include "base/cache_line.hpp"
+
 namespace forkverbs::core {
 
 struct FreeStorage {
-  void operator()(void* storage) const noexcept { ::operator delete(storage); }
+  void operator()(void* storage) const noexcept { ::operator delete (storage, std::align_val_t{cache_line}); }
 };
 
-// The storage of an object that has been destroyed.
+// The storage of a Guarded object that has been destroyed.
 using Remains = std::unique_ptr<void, FreeStorage>;
 
 }  // namespace forkverbs::core

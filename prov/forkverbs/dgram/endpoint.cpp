@@ -67,8 +67,8 @@ Endpoint::Endpoint(core::Domain& domain, core::Info info, void* context) noexcep
     : QueueEndpoint{domain, std::move(info), fid_operations, context} {
   ops = &endpoint_operations;
   cm = &connection_operations;
-  msg = table_for(domain, core::message_operations<Endpoint, core::Domain::Locked>,
-                  core::message_operations<Endpoint, core::Domain::Unlocked>);
+  msg = table_for(domain, core::message_operations<Endpoint, core::Locked>,
+                  core::message_operations<Endpoint, core::Unlocked>);
 }
 
 Status Endpoint::bind(struct fid* handle, uint64_t flags) noexcept {

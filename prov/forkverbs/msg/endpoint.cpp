@@ -9,8 +9,8 @@
 namespace forkverbs::msg {
 namespace {
 
-using Locked = core::Domain::Locked;
-using Unlocked = core::Domain::Unlocked;
+using core::Locked;
+using core::Unlocked;
 using Entry = core::MemberEntry<Endpoint>;
 
 // The connection manager names the real port later.
@@ -107,11 +107,11 @@ int Endpoint::close(struct fid* handle) noexcept {
   auto& self = core::object_of<Endpoint>(handle);
   if (self.in_use()) return -FI_EBUSY;
   self.domain().abandon_inherited();
-  const Locked guard{self.domain()};
+  const core::Domain::AllLocked guard{self.domain()};
   core::Cq* const cq = self.rx().cq();
   fid_ep* const as_handle = &self;
 
-  static_assert(alignof(Endpoint) <= __STDCPP_DEFAULT_NEW_ALIGNMENT__);
+  static_assert(alignof(Endpoint) == cache_line);
   core::Remains storage{&self};
   std::destroy_at(&self);
   if (cq == nullptr || cq->is_empty()) return 0;

@@ -14,7 +14,7 @@ namespace forkverbs::process {
 enum class Rank {
   resolver,     // looking up host names
   control,      // opening, binding, reviving and closing objects
-  domain,       // one per domain: its data path
+  domain,       // one per group of bound endpoints and queues: their data path
   events,       // one per event queue
   table,        // one per key table, which any thread may change
   cache,        // the registration caches

@@ -7,8 +7,6 @@
 namespace forkverbs::rdm {
 
 void Endpoint::install_data_operations() noexcept {
-  using Locked = core::Domain::Locked;
-  using Unlocked = core::Domain::Unlocked;
   using namespace core;
   msg = table_for(domain(), message_operations<Endpoint, Locked>, message_operations<Endpoint, Unlocked>);
   tagged = table_for(domain(), tagged_operations<Endpoint, Locked>, tagged_operations<Endpoint, Unlocked>);

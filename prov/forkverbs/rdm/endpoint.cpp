@@ -8,8 +8,8 @@
 namespace forkverbs::rdm {
 namespace {
 
+using core::Locked;
 using protocol::Reporter;
-using Locked = core::Domain::Locked;
 
 bool reports_strangers(const fi_info& info) noexcept {
   return (info.caps & FI_SOURCE_ERR) != 0;
@@ -68,7 +68,7 @@ void Endpoint::let_go_of_regions() {
 Status Endpoint::build() {
   worker_.reset();
   let_go_of_regions();
-  auto worker = std::make_unique<protocol::native::Worker>(domain(), reporter_, inbox_);
+  auto worker = std::make_unique<protocol::native::Worker>(*this, reporter_, inbox_);
   worker->transport().set_type_of_service(core::type_of_service(info()));
   FV_TRY(worker->open(address_));
   worker_ = std::move(worker);
@@ -93,7 +93,9 @@ Status Endpoint::bind(struct fid* handle, uint64_t flags) noexcept {
   if (is_enabled_) return fail(FI_EOPBADSTATE);
   if (auto* cq = core::object_if<core::Cq>(handle)) return bind_cq(*cq, flags);
   if (auto* counter = core::object_if<core::Counter>(handle)) {
-    return &counter->domain() == &domain() ? reporter_.bind(*counter, flags) : fail(FI_EDOMAIN);
+    if (&counter->domain() != &domain()) return fail(FI_EDOMAIN);
+    join(*counter);
+    return reporter_.bind(*counter, flags);
   }
   if (auto* av = core::object_if<core::Av>(handle); av != nullptr && !av_) {
     if (&av->domain() != &domain()) return fail(FI_EDOMAIN);
@@ -163,7 +165,7 @@ void Endpoint::run_progress() noexcept {
   // Another sleeper may take the tick that was meant to stop us.
   constexpr int longest_sleep_ms = 1000;
   for (;; worker_->transport().sleep(longest_sleep_ms)) {
-    const Locked guard{domain()};
+    const Locked guard{*this};
     if (progress_should_stop_) return;
     worker_->prepare_to_sleep();
   }
@@ -172,7 +174,7 @@ void Endpoint::run_progress() noexcept {
 void Endpoint::stop_progress() noexcept {
   if (!progress_thread_.is_running()) return;
   {
-    const Locked guard{domain()};
+    const Locked guard{*this};
     progress_should_stop_ = true;
     worker_->transport().schedule_tick(0);
   }
@@ -191,7 +193,7 @@ int Endpoint::drain() noexcept {
   const Milliseconds deadline = start + static_cast<Milliseconds>(settings.close_timeout) * 1000;
   for (;; transport.sleep(longest_sleep_ms)) {
     {
-      const Locked guard{domain()};
+      const Locked guard{*this};
       reporter_.set_mode(Reporter::Mode::closing);
       if (worker_->drain(transport.now() < start + wait_for_all_ms) || transport.now() > deadline) {
         worker_->stop(FI_ETIMEDOUT);

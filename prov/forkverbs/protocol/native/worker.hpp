@@ -6,8 +6,8 @@
 namespace forkverbs::protocol::native {
 
 // An RDM endpoint's live state: its transport, its connections and its work in flight. A child throws its
-// parent's away and builds another. Every call runs under the domain's guard.
-class Worker final : private transport::Events<Channel> {
+// parent's away and builds another. Every call runs under the endpoint's guard.
+class alignas(cache_line) Worker final : private transport::Events<Channel> {
  public:
   struct Options {
     // How many transmits may wait for their turn to go to one peer.
@@ -16,8 +16,8 @@ class Worker final : private transport::Events<Channel> {
     bool wants_rma_notices;
   };
 
-  Worker(core::Domain& domain, Reporter& reporter, Inbox& inbox) noexcept
-      : reporter_{reporter}, inbox_{inbox}, transport_{domain} {}
+  Worker(core::Guarded& endpoint, Reporter& reporter, Inbox& inbox) noexcept
+      : reporter_{reporter}, inbox_{inbox}, transport_{endpoint} {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(FI_ECANCELED); }

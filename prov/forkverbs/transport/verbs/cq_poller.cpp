@@ -223,7 +223,7 @@ void CqPoller::look_around(Milliseconds now) noexcept {
   const auto has_trouble = [&] { return alerted_ || device.fault_count() != faults_seen_; };
   if (!stirred && !round_is_due && !has_trouble()) return;
 
-  const core::Domain::Escalated control{domain()};
+  const Escalated control{*this};
   if (watched_[device_index].revents != 0) device.read_events();
   for (size_t i = 0; i < followed_.size(); ++i) {
     if (watched_[first_followed_index + i].revents != 0) followed_[i].eq->progress();

@@ -50,7 +50,7 @@ class CqPoller final : public core::Source, public core::Member {
 
   // The CQ's own, made at first use. This, claim(), enrol() and follow() may throw std::bad_alloc.
   static Result<CqPoller*> of(core::Cq& cq);
-  explicit CqPoller(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} {}
+  explicit CqPoller(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} { join(cq); }
 
   Result<Claim> claim(size_t entries);
 

@@ -53,6 +53,7 @@ Status QueueEndpoint::bind_queue(struct fid* handle, uint64_t flags) noexcept {
   auto* shared = core::object_if<SharedReceive>(handle);
   if (shared == nullptr || shared_) return fail(FI_EINVAL);
   if (&shared->domain() != &domain()) return fail(FI_EDOMAIN);
+  join(*shared);
   shared_ = core::Use{*shared};
   return {};
 }

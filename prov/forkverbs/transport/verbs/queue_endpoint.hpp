@@ -65,7 +65,7 @@ class QueueEndpoint : public core::Endpoint {
   Status bind_queue(struct fid* handle, uint64_t flags) noexcept;
   int control(int command, void* argument);
 
-  // Ends it, destroys the queue pair, and completes every request. Hold the domain too.
+  // Ends it, destroys the queue pair, and completes every request. Hold the endpoint's guard too.
   void retire() noexcept;
 
   // Its opcode's other fields are set before transmit().

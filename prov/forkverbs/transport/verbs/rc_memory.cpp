@@ -81,7 +81,7 @@ Status RcMemory::prepare(RcBuffers& buffers, IovList parts, void* const* descrip
                          size_t length) noexcept {
   FV_TRY(find_keys(buffers, parts, descriptors, use, length));
   if (!buffers.pins.has_missing()) return {};
-  return domain_.unguarded([&] { return buffers.pins.pin_missing(domain_.cache(), buffers.iov()); });
+  return endpoint_.unguarded([&] { return buffers.pins.pin_missing(domain_.cache(), buffers.iov()); });
 }
 
 Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors,
@@ -95,7 +95,7 @@ Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* co
     auto& pinned = static_cast<RcBuffers&>(request);
     pinned.events_->on_prepared(pinned.owner_, status);
   };
-  domain_.pin_soon(buffers);
+  endpoint_.pin_soon(buffers);
   return false;
 }
 

@@ -71,7 +71,7 @@ class RcBuffers : private core::PinRequest {
 
 class RcMemory {
  public:
-  explicit RcMemory(core::Domain& domain) noexcept : domain_{domain} {}
+  explicit RcMemory(core::Guarded& endpoint) noexcept : endpoint_{endpoint}, domain_{endpoint.domain()} {}
   void report_to(Events<RcChannel>& events) noexcept { events_ = &events; }
 
   static bool is_current(void* descriptor) noexcept {
@@ -118,6 +118,7 @@ class RcMemory {
                    size_t length) noexcept;
   const core::Mr* remote_region(uint64_t key) noexcept;
 
+  core::Guarded& endpoint_;
   core::Domain& domain_;
   Events<RcChannel>* events_ = nullptr;
 };

@@ -24,7 +24,7 @@ class RcTransport {
   using Buffers = RcBuffers;
   using Memory = RcMemory;
 
-  explicit RcTransport(core::Domain& domain) noexcept : domain_{domain} {}
+  explicit RcTransport(core::Guarded& endpoint) noexcept : domain_{endpoint.domain()}, memory_{endpoint} {}
   RcTransport(const RcTransport&) = delete;
   RcTransport& operator=(const RcTransport&) = delete;
 
@@ -232,7 +232,7 @@ class RcTransport {
   memory::PinnedBlock spare_for_sinks_;
   size_t open_sinks_ = 0;
   Doorbell doorbell_;
-  RcMemory memory_{domain_};
+  RcMemory memory_;
   RcConnector connector_{*this, domain_};
 
   size_t full_polls_ = 0;

@@ -39,10 +39,11 @@ SharedReceive::SharedReceive(core::Domain& domain, const fi_rx_attr& attributes,
       rx_{attributes.op_flags},
       size_{.max_wr = static_cast<uint32_t>(attributes.size),
             .max_sge = static_cast<uint32_t>(attributes.iov_limit)} {
+  start_group();
   receives_.open(attributes.size, attributes.iov_limit);
   core::refuse_all(*this);
-  msg = core::table_for(domain, core::receive_operations<SharedReceive, core::Domain::Locked>,
-                        core::receive_operations<SharedReceive, core::Domain::Unlocked>);
+  msg = core::table_for(domain, core::receive_operations<SharedReceive, core::Locked>,
+                        core::receive_operations<SharedReceive, core::Unlocked>);
 }
 
 Status SharedReceive::build() {
