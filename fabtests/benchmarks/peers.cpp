@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "fabtests/benchmarks/session.hpp"
-#include "fabtests/benchmarks/spy.hpp"
+#include "fabtests/benchmarks/stopped_clock.hpp"
 #include "fabtests/common/process.hpp"
 
 namespace fabtests::bench {

@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "fabtests/benchmarks/spy.hpp"
+#include "fabtests/benchmarks/stopped_clock.hpp"
 
 namespace fabtests::bench {
 namespace {

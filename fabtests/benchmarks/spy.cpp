@@ -3,11 +3,8 @@
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <ctime>
 #include <map>
 
 #undef ibv_reg_mr
@@ -15,51 +12,72 @@
 namespace fabtests::bench {
 namespace {
 
-// Each open device, with the driver's own entry points. Never destroyed: libraries close devices at exit.
-std::map<ibv_context*, ibv_context_ops>& devices = *new std::map<ibv_context*, ibv_context_ops>;
+// Each open object, with a copy that has the driver's own entry points. Never destroyed: libraries close
+// devices at exit.
+auto& devices = *new std::map<ibv_context*, verbs_context>;
+auto& extended_cqs = *new std::map<ibv_cq_ex*, ibv_cq_ex>;
+auto& extended_qps = *new std::map<ibv_qp_ex*, ibv_qp_ex>;
 VerbsCalls verbs_calls;
 std::atomic<uint64_t> registration_count;
-
-constexpr clockid_t stoppable_clocks = CLOCK_BOOTTIME + 1;
-timespec stopped_at[stoppable_clocks];
-std::atomic<bool> clock_is_stopped;
 
 template <class Function>
 Function* verbs_function(const char* name, const char* version) {
   return reinterpret_cast<Function*>(dlvsym(RTLD_NEXT, name, version));
 }
 
-int ask_kernel_for_time(clockid_t clock, timespec* time) {
-  return static_cast<int>(syscall(SYS_clock_gettime, clock, time));
-}
-
-// Libraries read the clock before this program's constructors run.
-constinit auto* read_clock = ask_kernel_for_time;
-
-[[gnu::constructor]] void use_vdso() {
-  read_clock = reinterpret_cast<decltype(read_clock)>(dlsym(RTLD_NEXT, "clock_gettime"));
-}
-
 int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) {
   ++verbs_calls.send_posts;
-  return devices.at(qp->context).post_send(qp, request, refused);
+  return devices.at(qp->context).context.ops.post_send(qp, request, refused);
 }
 
 int post_receive(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) {
   ++verbs_calls.receive_posts;
-  return devices.at(qp->context).post_recv(qp, request, refused);
+  return devices.at(qp->context).context.ops.post_recv(qp, request, refused);
 }
 
 int post_shared_receive(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) {
   ++verbs_calls.receive_posts;
-  return devices.at(srq->context).post_srq_recv(srq, request, refused);
+  return devices.at(srq->context).context.ops.post_srq_recv(srq, request, refused);
 }
 
 int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
-  const int count = devices.at(cq->context).poll_cq(cq, most, completions);
+  const int count = devices.at(cq->context).context.ops.poll_cq(cq, most, completions);
   ++verbs_calls.polls;
   if (count > 0) verbs_calls.completions += count;
   return count;
+}
+
+int note_completion(int error) {
+  if (error == 0) ++verbs_calls.completions;
+  return error;
+}
+
+int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
+  ++verbs_calls.polls;
+  return note_completion(extended_cqs.at(cq).start_poll(cq, attributes));
+}
+
+int next_poll(ibv_cq_ex* cq) {
+  return note_completion(extended_cqs.at(cq).next_poll(cq));
+}
+
+int complete_requests(ibv_qp_ex* qp) {
+  ++verbs_calls.send_posts;
+  return extended_qps.at(qp).wr_complete(qp);
+}
+
+ibv_cq_ex* create_extended_cq(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
+  ibv_cq_ex* cq = devices.at(context).create_cq_ex(context, attributes);
+  if (cq != nullptr) extended_cqs[cq] = *cq;
+  return cq;
+}
+
+ibv_qp* create_extended_qp(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
+  ibv_qp* qp = devices.at(context).create_qp_ex(context, attributes);
+  auto* extended = reinterpret_cast<ibv_qp_ex*>(qp);
+  if (qp != nullptr && (attributes->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0)
+    extended_qps[extended] = *extended;
+  return qp;
 }
 
 }  // namespace
@@ -72,10 +90,20 @@ VerbsSpy::VerbsSpy() {
     context->ops.post_srq_recv = post_shared_receive;
     context->ops.poll_cq = poll_cq;
   }
+  for (const auto& [cq, driver] : extended_cqs) {
+    cq->start_poll = start_poll;
+    cq->next_poll = next_poll;
+  }
+  for (const auto& [qp, driver] : extended_qps) qp->wr_complete = complete_requests;
 }
 
 VerbsSpy::~VerbsSpy() {
-  for (const auto& [context, driver] : devices) context->ops = driver;
+  for (const auto& [context, driver] : devices) context->ops = driver.context.ops;
+  for (const auto& [cq, driver] : extended_cqs) {
+    cq->start_poll = driver.start_poll;
+    cq->next_poll = driver.next_poll;
+  }
+  for (const auto& [qp, driver] : extended_qps) qp->wr_complete = driver.wr_complete;
 }
 
 const VerbsCalls& VerbsSpy::calls() {
@@ -86,33 +114,27 @@ uint64_t registrations() {
   return registration_count;
 }
 
-StoppedClock::StoppedClock() {
-  for (clockid_t clock = 0; clock < stoppable_clocks; ++clock) read_clock(clock, &stopped_at[clock]);
-  clock_is_stopped = true;
-}
-
-StoppedClock::~StoppedClock() {
-  clock_is_stopped = false;
-}
-
-void avoid_vdso() {
-  read_clock = ask_kernel_for_time;
-}
-
 #pragma GCC visibility push(default)
 extern "C" {
 
-// It reads the clock even when that is stopped, so that a reading is never free.
-int clock_gettime(clockid_t clock, timespec* time) noexcept {
-  const int result = read_clock(clock, time);
-  if (clock_is_stopped && clock >= 0 && clock < stoppable_clocks) *time = stopped_at[clock];
-  return result;
-}
-
 // No device carries traffic without a protection domain.
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
-  devices.try_emplace(context, context->ops);
+  verbs_context* driver = verbs_get_ctx(context);
+  if (devices.try_emplace(context, *driver).second) {
+    driver->create_cq_ex = create_extended_cq;
+    driver->create_qp_ex = create_extended_qp;
+  }
   return verbs_function<decltype(ibv_alloc_pd)>("ibv_alloc_pd", "IBVERBS_1.1")(context);
+}
+
+int ibv_destroy_cq(ibv_cq* cq) {
+  extended_cqs.erase(reinterpret_cast<ibv_cq_ex*>(cq));
+  return verbs_function<decltype(ibv_destroy_cq)>("ibv_destroy_cq", "IBVERBS_1.1")(cq);
+}
+
+int ibv_destroy_qp(ibv_qp* qp) {
+  extended_qps.erase(reinterpret_cast<ibv_qp_ex*>(qp));
+  return verbs_function<decltype(ibv_destroy_qp)>("ibv_destroy_qp", "IBVERBS_1.1")(qp);
 }
 
 int ibv_close_device(ibv_context* context) {

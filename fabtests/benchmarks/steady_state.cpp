@@ -13,6 +13,7 @@
 
 #include "fabtests/benchmarks/session.hpp"
 #include "fabtests/benchmarks/spy.hpp"
+#include "fabtests/benchmarks/stopped_clock.hpp"
 #include "fabtests/benchmarks/tracer.hpp"
 
 namespace {

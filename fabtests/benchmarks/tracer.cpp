@@ -11,7 +11,7 @@
 
 #include <csignal>
 
-#include "fabtests/benchmarks/spy.hpp"
+#include "fabtests/benchmarks/stopped_clock.hpp"
 #include "fabtests/common/failure.hpp"
 
 namespace fabtests::bench {
