@@ -28,6 +28,9 @@ function ratio_to(rival, provider, line, shape,    name, other, larger, least) {
     }
     return without_copies(provider, name) / least
   }
+  if (sub(/^cx-/, "", rival)) {
+    return has(provider, other = rival "@" shape) ? figure[provider, name] / figure[provider, other] : ""
+  }
   other = rival == "UCX" ? key(line, "one-cq") : name
   rival = tolower(rival)
   return has(rival, other) ? figure[provider, name] / figure[rival, other] : ""

@@ -39,8 +39,8 @@ class Meter {
   // The total since start(), less the meter's own share. `label` names the profile, if there is one.
   double stop(const std::string& label);
 
-  // What else the latest total has to tell: "copies", the instructions in memcpy and memmove, and from
-  // callgrind "locked" instructions and cache "lines".
+  // What else callgrind counted with the latest total: "copies", which are the instructions in memcpy and
+  // memmove, and if it was asked to, "locked" instructions and cache "lines".
   const std::map<std::string, double>& details() const { return details_; }
   // Empties the simulated data cache, so that each line that is touched from now on misses once.
   virtual void flush_cache() {}

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "fabtests/benchmarks/tracer.hpp"
 
-#include <dlfcn.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
@@ -29,14 +27,6 @@ void resume(__ptrace_request how, pid_t thread, long signal) {
   check_errno(ptrace(how, thread, nullptr, signal), "ptrace");
 }
 
-// memcpy and memmove call nothing, so a copy lasts until the thread is far from their code.
-bool is_in_copy(uintptr_t address, bool was_in_copy) {
-  static const auto copy = reinterpret_cast<uintptr_t>(dlsym(RTLD_DEFAULT, "memcpy"));
-  static const auto move = reinterpret_cast<uintptr_t>(dlsym(RTLD_DEFAULT, "memmove"));
-  constexpr uintptr_t reach = 4096;
-  return address == copy || address == move || (was_in_copy && address - (move - reach) < 2 * reach);
-}
-
 }  // namespace
 
 TracingMeter::TracingMeter(Handler handler)
@@ -61,16 +51,8 @@ TracingMeter::TracingMeter(Handler handler)
   }
 }
 
-void TracingMeter::share_processor() const {
-  cpu_set_t here;
-  CPU_ZERO(&here);
-  CPU_SET(sched_getcpu(), &here);
-  for (const pid_t thread : {gettid(), tracer_.pid()}) sched_setaffinity(thread, sizeof here, &here);
-}
-
 StepMeter::StepMeter(bool path_only) : TracingMeter(path_only ? on_stop<true> : on_stop<false>) {
   avoid_vdso();
-  share_processor();
 }
 
 template <bool path_only>
@@ -79,11 +61,9 @@ void StepMeter::on_stop(pid_t thread, int signal, Notes& notes) {
   if (signal == SIGTRAP) {
     const uint64_t step = notes.total++;
     siginfo_t trap{};
-    check_errno(ptrace(PTRACE_GETSIGINFO, thread, nullptr, &trap), "ptrace");
-    const auto next = reinterpret_cast<uintptr_t>(trap.si_addr);
-    if (path_only && step < path_length) notes.path[step] = next;
-    notes.copying = is_in_copy(next, notes.copying);
-    if (notes.copying) ++notes.copies;
+    if (path_only && step < path_length && ptrace(PTRACE_GETSIGINFO, thread, nullptr, &trap) == 0) {
+      notes.path[step] = reinterpret_cast<uintptr_t>(trap.si_addr);
+    }
   }
   const bool steps = notes.counting && (!path_only || notes.total < path_length);
   resume(steps ? PTRACE_SINGLESTEP : PTRACE_CONT, thread, signal == marker || signal == SIGTRAP ? 0 : signal);
@@ -95,11 +75,6 @@ void StepMeter::open() {
 
 void StepMeter::close() {
   send_marker();
-}
-
-uint64_t StepMeter::take(const std::string& label) {
-  details_["copies"] = static_cast<double>(notes().copies.exchange(0));
-  return TracingMeter::take(label);
 }
 
 std::vector<uintptr_t> StepMeter::path() const {

@@ -20,8 +20,6 @@ class TracingMeter : public Meter {
     std::atomic<bool> counting;
     std::atomic<bool> hurried;
     std::atomic<uint64_t> total;
-    std::atomic<bool> copying;
-    std::atomic<uint64_t> copies;
     std::atomic<uint64_t> writes;
     std::atomic<uint64_t> last_call;
     std::atomic<uintptr_t> path[path_length];
@@ -31,13 +29,11 @@ class TracingMeter : public Meter {
   using Handler = void (*)(pid_t thread, int signal, Notes& notes);
 
   explicit TracingMeter(Handler handler);
-  // A stop costs several times more if it has to wake another processor.
-  void share_processor() const;
   Notes& notes() const { return *reinterpret_cast<Notes*>(shared_.data()); }
 
+ private:
   uint64_t take(const std::string& /*label*/) override { return notes().total.exchange(0); }
 
- private:
   Mapping shared_{sizeof(Notes), MAP_SHARED};
   Child tracer_;
 };
@@ -56,7 +52,6 @@ class StepMeter final : public TracingMeter {
   static void on_stop(pid_t thread, int signal, Notes& notes);
   void open() override;
   void close() override;
-  uint64_t take(const std::string& label) override;
 };
 
 // System calls other than write(), which is how Soft-RoCE's driver rings its doorbell.

@@ -91,7 +91,7 @@ void Traffic::await(Side side) {
     poll(side);
     if (owed_[side] != before) continue;
     const bool is_stuck = patience.spend() >= polls_alone;
-    if (nic_ ? !has_work(side) : is_stuck) poll(other(side));
+    if (is_stuck || (nic_ && !has_work(side))) poll(other(side));
   }
 }
 
