@@ -111,6 +111,8 @@ constexpr Setup tagged_safe{.threading = FI_THREAD_SAFE};
 constexpr Setup untagged{.caps = FI_MSG | FI_MULTI_RECV};
 constexpr Setup one_sided{.caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC};
 constexpr Setup unregistered{.registers = false};
+// forkverbs registers these for each message. Stock caches them, though another process can replace their
+// pages.
 constexpr Setup shared{.registers = false, .sharing = MAP_SHARED};
 constexpr Setup msg{.type = FI_EP_MSG, .caps = FI_MSG | FI_RMA};
 constexpr Setup msg_safe{.type = FI_EP_MSG, .caps = FI_MSG, .threading = FI_THREAD_SAFE};

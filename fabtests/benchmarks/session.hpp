@@ -37,7 +37,9 @@ class Session {
   using Run = std::function<void()>;
   using Totals = std::map<std::string, double>;
 
-  // Each counts one run without idle polls. The figure's own total has an empty name.
+  // Each counts one run without idle polls. The figure's own total has an empty name. On the ConnectX model
+  // the NIC is done before each poll. On Soft-RoCE it usually is, and a count with more polls than its
+  // rehearsal is taken again.
   Totals count_in_lockstep(const std::string& label, const Run& run);
   Totals count_after_rehearsal(const std::string& label, const Run& run);
 
@@ -51,27 +53,36 @@ class Session {
 
 // The scenarios that are not patterns. Each says which figures it reports.
 
-// KIND-MASK and KIND-MASK.base: a match among 10,000 entries and among 1.
+// KIND-MASK and KIND-MASK.base: a receive and the reading of its completion, among 10,000 entries and among
+// 1. The other entries are older and never match.
 void measure_posted_matches(Session& session);
 void measure_unexpected_matches(Session& session);
 
-// cancel, av-change, claim and revival among 2,000 entries, each with a .base among 200.
+// cancel, av-change, claim and revival among 2,000 entries, each with a .base among 200. Revival is a child's
+// first call, divided by the number of regions.
 void measure_crowds(Session& session);
 
-// pinned, idle-peer, empty-poll and empty-poll.base. The process must not have used libfabric yet.
+// pinned, idle-peer, empty-poll and empty-poll.base. The process must not have used libfabric yet. Pinned
+// memory is VmPin. Memory for each peer is the growth of anonymous and shared memory beyond 8 peers. Stock is
+// given only 16, since each pins 33 MiB, and even with smaller buffers a process with 256 of them crashed.
 void measure_idle_peers(Session& session, size_t peers);
-// scale-connect, scale-message and scale-memory, with a .base for a tenth of the peers. Likewise.
+// scale-connect, scale-message and scale-memory, with a .base for a tenth of the peers. Likewise. Most of
+// 1,000 peers have the smallest window, so their message also pays for a loan of credits.
 void measure_scale(Session& session, size_t peers);
 
-// fork-check: the instructions that a call runs before a parent's and a child's paths part, its prologue
-// aside.
+// fork-check: the instructions that fi_cq_read runs in the provider before a parent's and a child's paths
+// part, its prologue aside.
 void measure_fork_check(Session& session);
-// first-message, and first-message.base for a cold start.
+// first-message, from a child's first call to its send's completion, and first-message.base for a child that
+// begins with fi_getinfo. Stock's child cannot send.
 void measure_first_message(Session& session);
-// fork, in microseconds, for this provider and its rival. The process must not have used libfabric yet.
+// fork, in microseconds, for this provider and its rival: the median of calls made in turns, each with one
+// connected endpoint open. Under emulation only the ratio means anything. The process must not have used
+// libfabric yet.
 void time_forks(Session& session, const std::string& rival);
 
-// latency, rate and bandwidth, with the prefix "msg-" for MSG endpoints.
+// latency, rate and bandwidth, with the prefix "msg-" for MSG endpoints: one way of a 64-byte ping-pong,
+// 64-byte messages in windows of 16, and 1 MiB messages in windows of 4.
 void time_traffic(Session& session, fi_ep_type type);
 
 }  // namespace fabtests::bench

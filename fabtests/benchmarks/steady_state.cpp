@@ -73,7 +73,8 @@ void meters_see_what_they_should(Session& session) {
   require(allocations != before, "allocations are not seen");
 }
 
-// With the clock stopped, the rate-limited check for connection events is never due.
+// Soft-RoCE's doorbell is a write, and is allowed. With the clock stopped, the rate-limited check for
+// connection events is never due.
 void is_quiet(Session& session, const Pattern& pattern) {
   auto& meter = static_cast<SystemCallMeter&>(session.meter());
   meter.set_hurried(true);
