@@ -96,7 +96,6 @@ class Crowd {
     meter.start();
     work();
     session_.report(figure + suffix_, meter.stop(figure) / static_cast<double>(calls));
-    meter.set_hurried(true);
   }
 
   Session& session_;
@@ -110,7 +109,6 @@ class Crowd {
 
 void measure_crowds(Session& session) {
   session.close_traffic();
-  session.meter().set_hurried(true);
   for (const auto& [size, suffix] : {std::pair{200, ".base"}, {2000, ""}}) {
     Crowd crowd(session, size, suffix);
     crowd.revive();

@@ -18,7 +18,8 @@ constexpr int settling_down_nap = 25'000;
 
 Traffic& Session::traffic(const Setup& setup) {
   if (traffic_ && setup == setup_) return *traffic_;
-  meter_->set_hurried(true);
+  // Hurrying makes callgrind translate everything again, which pays only while rxm fills its pools.
+  if (options_.provider.ends_with("rxm") && setup.type == FI_EP_RDM) meter_->set_hurried(true);
   close_traffic();
   setup_ = setup;
   transport_ = open_(*meter_, options_, setup);
