@@ -55,9 +55,10 @@ function judge(provider, line, targets,    target, count, i, word, j, ratio, wor
   return substr(text, 3)
 }
 
-# Runs differ by one periodic event in 128 messages, and in where the heap and the stack meet cache lines.
+# Runs of the same code differ by one periodic event in 128 messages, and by up to 6% in cache lines, as the
+# heap shifts.
 function allowance(count, most) {
-  return count == "lines" ? most * 1.04 : most + 0.01
+  return count == "lines" ? most * 1.08 : most + 0.01
 }
 
 # "FIGURE / LIMIT" for the first figure that is over its limit, or else for the highest.

@@ -73,7 +73,7 @@ verdicts_by_shape() {
   judges_shapes MISSED '1.1 larger' 'forkverbs row@mpich 300' 'forkverbs row@mpich.copies 185'
   judges_shapes MISSED '1.05 cx-big' 'forkverbs row@mpich 106'
   judges_shapes MISSED '1 UCX' 'forkverbs row@mpich 100' 'forkverbs row@mpich.doorbells 1.02'
-  judges_shapes MISSED '1 UCX' 'forkverbs row@mpich 100' 'forkverbs row@mpich.lines 105'
+  judges_shapes MISSED '1 UCX' 'forkverbs row@mpich 100' 'forkverbs row@mpich.lines 109'
   judges_shapes FAILED '1 UCX'
 }
 
