@@ -5,7 +5,8 @@
 . "$(dirname "$0")/lib/case.sh"
 
 # Folders of equal rank may not include each other. A sub-folder has a rank of its own.
-readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 transport/verbs=7 protocol=8
+readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 transport/mlx5=6
+  transport/verbs=7 protocol=8
   protocol/native=9 msg=10 dgram=10 rdm=10 provider=11 provider/plugin=12'
 
 # Prints each include under the current folder that goes against the order. One file alone tells the

@@ -26,8 +26,11 @@ struct End {
     constexpr size_t signal_interval = 4;
     unsignalled = request.options.signalled || unsignalled + 1 == signal_interval ? 0 : unsignalled + 1;
     request.options.signalled = unsignalled == 0;
+    const bool more = request.options.more;
     requests.push_back(std::move(request));
+    if (!more) ring();
   }
+  void ring() { rung = reported + requests.size(); }
   // Its owner hears of it at the next step.
   void fail(int error) {
     if (!std::exchange(is_dead, true)) own_error = error;
@@ -42,6 +45,7 @@ struct End {
   size_t reported = 0;
   size_t acknowledged = 0;
   size_t executed = 0;
+  size_t rung = 0;
   size_t unsignalled = 0;
   // Connection messages, which frames can overtake.
   std::deque<Event> outbox;
@@ -93,7 +97,7 @@ bool Network::step() {
 
 bool Network::step(End& end) {
   const auto other = end.other.lock();
-  const bool can_execute = !end.is_dead && end.executed < end.reported + end.requests.size();
+  const bool can_execute = !end.is_dead && end.executed < end.rung;
   const bool can_acknowledge = !end.is_dead && end.acknowledged < end.executed;
   if (end.own_error != 0) {
     if (end.channel != nullptr)
@@ -135,7 +139,11 @@ void Network::execute(End& end) {
     auto* remote = reinterpret_cast<std::byte*>(rdma->address);
     const void* written = request.frame.empty() ? rdma->local.iov_base : request.frame.data();
     rdma->writes ? std::memcpy(remote, written, length) : std::memcpy(rdma->local.iov_base, remote, length);
-  } else if (!request.frame.empty()) {
+  }
+  if (request.rdma && request.rdma->immediate) {
+    insist(++other->buffered <= other->reserved || has_forgery_, "a frame has a receive buffer");
+    other->transport->post({Kind::written, other, {}, request.rdma->local.iov_len, request.rdma->immediate});
+  } else if (!request.rdma && !request.frame.empty()) {
     insist(++other->buffered <= other->reserved || has_forgery_, "a frame has a receive buffer");
     const auto* tail = static_cast<const std::byte*>(request.tail.iov_base);
     request.frame.insert(request.frame.end(), tail, tail + request.tail.iov_len);
@@ -240,8 +248,11 @@ bool Channel::make_room(size_t requests) {
   return has_room(requests);
 }
 
-void Channel::send_inline(Bytes frame, Cookie cookie, const SendOptions& options) {
-  insist(frame.size() <= inline_limit() && send(frame, {}, cookie, options), "an inline frame fits");
+void Channel::send_inline(Bytes head, Bytes payload, Cookie cookie, const SendOptions& options) {
+  const iovec part = make_iov(payload.data(), payload.size());
+  insist(head.size() + payload.size() <= inline_limit() &&
+             send(head, {{&part, 1}, 0, part.iov_len}, cookie, options),
+         "an inline frame fits");
 }
 
 bool Channel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) {
@@ -337,6 +348,10 @@ Status Transport::connect(Channel& channel, const SocketAddress& to) {
   return {};
 }
 
+void Transport::flush() {
+  for (Channel* channel : channels_) channel->end_->ring();
+}
+
 void Transport::sleep(int /*timeout_ms*/) const {
   const BySimulation scope;
   network_.meanwhile();
@@ -360,7 +375,7 @@ void Transport::handle_events(const FastPath& fast, size_t most) {
       if (const auto owner = event.owner.lock()) events_->on_prepared(*owner, {});
     } else if (event.kind == Kind::request) {
       handle_request(event);
-    } else if (channel != nullptr && event.kind == Kind::frame) {
+    } else if (channel != nullptr && (event.kind == Kind::frame || event.kind == Kind::written)) {
       if (!handle_frame(fast, *channel, event)) return;
     } else if (channel != nullptr && event.kind == Kind::sent) {
       handle_sent(fast, *channel, event.number);
@@ -377,9 +392,13 @@ void Transport::handle_events(const FastPath& fast, size_t most) {
 }
 
 bool Transport::handle_frame(const FastPath& fast, Channel& channel, const Event& event) {
-  if (!fast.on_frame(channel, event.bytes)) {
+  const bool is_frame = event.kind == Kind::frame;
+  if (!(is_frame ? fast.on_frame(channel, event.bytes)
+                 : fast.on_written(channel, *event.word, event.number))) {
     if (channel.state_ == State::accepting) establish(channel);
-    if (!events_->on_frame(channel, event.bytes, event.invalidated)) return false;
+    if (!(is_frame ? events_->on_frame(channel, event.bytes, event.word)
+                   : events_->on_written(channel, *event.word, event.number)))
+      return false;
   }
   --channel.end_->buffered;
   return true;

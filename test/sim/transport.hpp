@@ -160,10 +160,11 @@ class Channel {
   static size_t inline_limit() { return Network::current().inline_limit; }
   bool has_room(size_t requests = 1) const;
   bool make_ready() { return make_room(2 * max_parts); }
-  void send_inline(Bytes frame, Cookie cookie, const SendOptions& options);
+  void send_inline(Bytes head, Bytes payload, Cookie cookie, const SendOptions& options);
   bool send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options);
   static bool takes_whole(const Rdma& rdma) { return rdma.local.iov_len <= longest_piece(rdma); }
   std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options);
+  static bool has_immediates() { return true; }
   bool expose(Buffers& buffers);
 
   void ping();
@@ -190,12 +191,24 @@ class Channel {
 
 // Something that waits for a transport's progress.
 struct Event {
-  enum class Kind { resolved, request, answer, established, failed, frame, sent, closed, prepared } kind;
+  enum class Kind {
+    resolved,
+    request,
+    answer,
+    established,
+    failed,
+    frame,
+    written,
+    sent,
+    closed,
+    prepared
+  } kind;
   std::shared_ptr<End> end{};
   std::vector<std::byte> bytes{};
-  // An error, or how many requests have finished.
+  // An error, how many requests have finished, or the length of a write.
   size_t number = 0;
-  std::optional<uint32_t> invalidated{};
+  // The key that a frame ended, or a write's immediate data.
+  std::optional<uint32_t> word{};
   std::weak_ptr<void*> owner{};
 };
 
@@ -223,17 +236,20 @@ class Transport {
 
   template <class Handler>
   void progress(Handler& handler) {
-    const FastPath fast{
-        [&](Channel& channel, Bytes frame) { return handler.has_room() && handler.on_frame(channel, frame); },
-        [&](Cookie cookie) { return handler.has_room() && handler.on_sent(cookie); },
-        [&] { handler.after_slow_path(); }};
+    const FastPath fast{[&](Channel& channel, Bytes frame) { return handler.on_frame(channel, frame); },
+                        [&](Channel& channel, uint32_t data, size_t length) {
+                          return handler.on_written(channel, data, length);
+                        },
+                        [&](Cookie cookie) { return handler.on_sent(cookie); },
+                        [&] { handler.after_slow_path(); }};
+    flush();
     handle_events(fast, 1 + network_.below(16));
   }
-  template <class Handler>
-  void prepare_to_sleep(Handler& handler) {
-    for (size_t left = queue_.size() + 1; left != 0; --left) progress(handler);
+  template <class Poll>
+  void prepare_to_sleep(Poll poll_once) {
+    for (size_t left = queue_.size() + 1; left != 0; --left) poll_once();
   }
-  static void flush() {}
+  void flush();
   static int fd() { return -1; }
   void sleep(int timeout_ms) const;
   void schedule_tick(Milliseconds delay = 1000 / ticks_per_second);
@@ -246,6 +262,7 @@ class Transport {
 
   struct FastPath {
     std::function<bool(Channel&, Bytes)> on_frame;
+    std::function<bool(Channel&, uint32_t, size_t)> on_written;
     std::function<bool(Cookie)> on_sent;
     std::function<void()> after_slow_path;
   };

@@ -105,9 +105,9 @@ class Trial {
   unsigned tags_;
   unsigned masks_;
   PostedQueue posted_;
-  UnexpectedQueue unexpected_;
   std::list<Receive> receives_;
   std::list<UnexpectedQueue::Entry> messages_;
+  UnexpectedQueue unexpected_;
 };
 
 TEST(Matcher, AgreesWithTwoPlainLists) {
@@ -122,8 +122,8 @@ TEST(Matcher, AgreesWithTwoPlainLists) {
 }
 
 TEST(Matcher, AnIndexThatGaveWayToAnotherMaskStillKeepsOrder) {
-  UnexpectedQueue queue;
   std::array<UnexpectedQueue::Entry, 3> entries;
+  UnexpectedQueue queue;
   for (auto& entry : entries) {
     entry.label = {0, 1};
     queue.push(entry);

@@ -14,13 +14,21 @@ template <size_t block>
   std::memcpy(static_cast<std::byte*>(to) + last, static_cast<const std::byte*>(from) + last, block);
 }
 
-// A memcpy that spares 8 to 64 bytes a call, which costs more than their copy. With no bytes, either
+// A memcpy that spares 4 to 64 bytes a call, which costs more than their copy. With no bytes, either
 // pointer may be null.
 [[gnu::always_inline]] inline void copy_short(void* to, const void* from, size_t length) noexcept {
-  if (length >= 32 && length <= 64) return copy_both_ends<32>(to, from, length);
-  if (length >= 16 && length < 32) return copy_both_ends<16>(to, from, length);
-  if (length >= 8 && length < 16) return copy_both_ends<8>(to, from, length);
-  if (length != 0) std::memcpy(to, from, length);
+  if (length >= 32) {
+    if (length <= 64) return copy_both_ends<32>(to, from, length);
+  } else if (length >= 16) {
+    return copy_both_ends<16>(to, from, length);
+  } else if (length >= 8) {
+    return copy_both_ends<8>(to, from, length);
+  } else if (length >= 4) {
+    return copy_both_ends<4>(to, from, length);
+  } else if (length == 0) {
+    return;
+  }
+  std::memcpy(to, from, length);
 }
 
 }  // namespace forkverbs

@@ -9,6 +9,8 @@
 #include <cstring>
 #include <span>
 
+#include "base/copy_short.hpp"
+
 namespace forkverbs {
 
 using IovList = std::span<const iovec>;
@@ -48,19 +50,40 @@ void for_each_piece(IovList list, size_t offset, size_t length, Visit visit) noe
   }
 }
 
-inline void gather(std::byte* to, IovList from, size_t offset, size_t length) noexcept {
+inline bool is_in_first_part(IovList list, size_t offset, size_t length) noexcept {
+  return !list.empty() && offset + length <= list[0].iov_len;
+}
+
+[[gnu::noinline]] inline void gather_pieces(std::byte* to, IovList from, size_t offset,
+                                            size_t length) noexcept {
   for_each_piece(from, offset, length, [&](size_t, const std::byte* start, size_t piece) {
     std::memcpy(to, start, piece);
     to += piece;
   });
 }
 
-// Drops what the list has no room for.
-inline void scatter(IovList to, size_t offset, const std::byte* from, size_t length) noexcept {
+[[gnu::noinline]] inline void scatter_pieces(IovList to, size_t offset, const std::byte* from,
+                                             size_t length) noexcept {
   for_each_piece(to, offset, length, [&](size_t, std::byte* start, size_t piece) {
     std::memcpy(start, from, piece);
     from += piece;
   });
+}
+
+[[gnu::always_inline]] inline void gather(std::byte* to, IovList from, size_t offset,
+                                          size_t length) noexcept {
+  if (length == 0) return;
+  if (!is_in_first_part(from, offset, length)) [[unlikely]]
+    return gather_pieces(to, from, offset, length);
+  copy_short(to, static_cast<const std::byte*>(from[0].iov_base) + offset, length);
+}
+
+// Drops what the list has no room for.
+[[gnu::always_inline]] inline void scatter(IovList to, size_t offset, const std::byte* from,
+                                           size_t length) noexcept {
+  if (!is_in_first_part(to, offset, length)) [[unlikely]]
+    return scatter_pieces(to, offset, from, length);
+  copy_short(static_cast<std::byte*>(to[0].iov_base) + offset, from, length);
 }
 
 }  // namespace forkverbs

@@ -24,6 +24,7 @@ struct Settings {
   size_t rx_iov_limit = 4;
   size_t inline_size = 256;
   size_t min_rnr_timer = 12;
+  size_t mlx5_direct = 0;
 
   // The DSCP of each of libfabric's named traffic classes, or SIZE_MAX for the system's default.
   size_t dscp_best_effort = SIZE_MAX;
@@ -39,6 +40,10 @@ struct Settings {
   size_t close_timeout = 60;
   // Bytes of unexpected payload that an RDM endpoint keeps before senders must hold their own.
   size_t unexpected_limit = size_t{64} << 20;
+  // The longest message that RDM sends without waiting for its receive, and the shortest for which it
+  // registers a buffer that it cannot cache. docs/performance.md has the cost model behind them.
+  size_t eager_limit = size_t{64} << 10;
+  size_t register_threshold = size_t{256} << 10;
   // libfabric's own FI_AV_REMOVE_CLEANUP.
   bool av_remove_cleanup = false;
 

@@ -13,6 +13,15 @@ constinit fi_ops fid_operations = [] {
   return table;
 }();
 
+size_t size_of(fi_cq_format format) noexcept {
+  switch (format) {
+    case FI_CQ_FORMAT_TAGGED: return sizeof(fi_cq_tagged_entry);
+    case FI_CQ_FORMAT_DATA: return sizeof(fi_cq_data_entry);
+    case FI_CQ_FORMAT_MSG: return sizeof(fi_cq_msg_entry);
+    default: return sizeof(fi_cq_entry);
+  }
+}
+
 }  // namespace
 
 Result<fid_cq*> Cq::open(Domain& domain, const fi_cq_attr& attributes, void* context) {
@@ -29,7 +38,10 @@ Result<fid_cq*> Cq::open(Domain& domain, const fi_cq_attr& attributes, void* con
 }
 
 Cq::Cq(Domain& domain, const fi_cq_attr& attributes, void* context)
-    : Object{fid_operations, context}, Pollable{domain, attributes.wait_obj}, attributes_{attributes} {
+    : Object{fid_operations, context},
+      Pollable{domain, attributes.wait_obj},
+      entry_size_{size_of(attributes.format)},
+      attributes_{attributes} {
   ops = general_operations();
 }
 

@@ -62,6 +62,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
     own_operations_.read = entry;
     ops = &own_operations_;
   }
+  size_t entry_size() const noexcept { return entry_size_; }
   bool is_empty() const noexcept { return entries_.empty(); }
   size_t unread() const noexcept { return entries_.size(); }
   // Error entries are numbered from one, as they are written.
@@ -161,6 +162,7 @@ class Cq final : public Object<fid_cq, FI_CLASS_CQ>, public Pollable {
 
   Ring<Completion> entries_;
   size_t spare_ = 0;
+  size_t entry_size_;
   uint64_t errors_written_ = 0;
   uint64_t errors_read_ = 0;
   fi_cq_attr attributes_;

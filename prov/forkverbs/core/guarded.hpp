@@ -98,7 +98,7 @@ class alignas(cache_line) Guarded : public Hook<LockGroup> {
   void move_to(LockGroup& group) noexcept;
   // Returns the group, which may be another by then.
   [[gnu::cold]] LockGroup& serve_pin_requests() noexcept;
-  LockGroup& finish_call() noexcept {
+  [[gnu::always_inline]] LockGroup& finish_call() noexcept {
     LockGroup& own = group();
     return own.has_pin_requests ? serve_pin_requests() : own;
   }

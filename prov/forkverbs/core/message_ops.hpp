@@ -72,7 +72,11 @@ class MessageForms {
   }
 
   static ssize_t send_many(Ep& ep, const Message& message) noexcept {
-    return message.iov.data() == nullptr && !message.iov.empty() ? -FI_EINVAL : ep.send(message);
+    if (message.iov.data() == nullptr && !message.iov.empty()) return -FI_EINVAL;
+    if constexpr (requires { &Ep::send_fast; }) {
+      if (message.iov.size() == 1 && ep.send_fast(message)) return 0;
+    }
+    return ep.send(message);
   }
 
   [[gnu::always_inline]] static ssize_t receive_one(Ep& ep, void* buffer, size_t length, void* descriptor,
@@ -90,7 +94,11 @@ class MessageForms {
   }
 
   static ssize_t receive_many(Ep& ep, const Message& message) noexcept {
-    return message.iov.data() == nullptr && !message.iov.empty() ? -FI_EINVAL : ep.receive(message);
+    if (message.iov.data() == nullptr && !message.iov.empty()) return -FI_EINVAL;
+    if constexpr (requires { &Ep::receive_fast; }) {
+      if (message.iov.size() == 1 && ep.receive_fast(message)) return 0;
+    }
+    return ep.receive(message);
   }
 
   // The form alone says what kind a message is and whether it has CQ data, so the compiler knows too.

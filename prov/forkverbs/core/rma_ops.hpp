@@ -44,8 +44,9 @@ class RmaForms {
   }
 
   template <uint64_t direction>
-  static ssize_t simple(Ep& ep, const void* buffer, size_t length, void* descriptor, fi_addr_t peer,
-                        uint64_t address, uint64_t key, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t simple(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                               fi_addr_t peer, uint64_t address, uint64_t key,
+                                               void* context) noexcept {
     const uint64_t flags = with_direction(ep.tx().default_flags(), direction);
     return transfer_one(ep, buffer, length, descriptor, peer, address, key, context, flags, 0);
   }
@@ -70,14 +71,15 @@ class RmaForms {
                         {m->rma_iov, m->rma_iov_count}});
   }
 
-  static ssize_t writedata(Ep& ep, const void* buffer, size_t length, void* descriptor, uint64_t data,
-                           fi_addr_t peer, uint64_t address, uint64_t key, void* context) noexcept {
+  [[gnu::always_inline]] static ssize_t writedata(Ep& ep, const void* buffer, size_t length, void* descriptor,
+                                                  uint64_t data, fi_addr_t peer, uint64_t address,
+                                                  uint64_t key, void* context) noexcept {
     const uint64_t flags = with_direction(ep.tx().default_flags() | FI_REMOTE_CQ_DATA, FI_WRITE);
     return transfer_one(ep, buffer, length, descriptor, peer, address, key, context, flags, data);
   }
 
-  static ssize_t inject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer, uint64_t address,
-                        uint64_t key) noexcept {
+  [[gnu::always_inline]] static ssize_t inject(Ep& ep, const void* buffer, size_t length, fi_addr_t peer,
+                                               uint64_t address, uint64_t key) noexcept {
     return transfer_one(ep, buffer, length, nullptr, peer, address, key, nullptr, injected, 0);
   }
 

@@ -10,7 +10,7 @@
 namespace forkverbs::match {
 
 // Messages that wait for a receive. Each mask that receives use gets an index, so that finding the oldest
-// match costs one probe. The queue does not own its entries.
+// match costs one probe. The queue does not own its entries, and each must outlive its time in it.
 class UnexpectedQueue {
  public:
   // An MPI uses four or five masks. Each index adds 16 bytes to every entry.
@@ -19,8 +19,14 @@ class UnexpectedQueue {
   struct Node : Hook<> {};
   using Nodes = std::array<Node, index_count>;
   struct Entry : Hook<> {
+    Entry() noexcept {}
+    ~Entry() {}
+
     Label label;
-    Nodes nodes;
+    // Only the nodes of the indexes in use exist, and only while the entry is in the queue.
+    union {
+      Nodes nodes;
+    };
   };
 
   bool empty() const noexcept { return size_ == 0; }
@@ -75,7 +81,7 @@ class UnexpectedQueue {
   void add_to_index(size_t i, Entry& entry) noexcept {
     Index& index = indexes_[i];
     index.nodes.make_room(size_, [&index, i](Node& node) { return index.mask.key(entry_of(node, i).label); });
-    index.nodes.bucket(index.mask.key(entry.label)).push_back(entry.nodes[i]);
+    index.nodes.bucket(index.mask.key(entry.label)).push_back(*std::construct_at(&entry.nodes[i]));
   }
 
   // Returns index_count if the mask has none, and cannot be given one.
@@ -95,10 +101,12 @@ class UnexpectedQueue {
     Index& index = *std::ranges::min_element(indexes_, {}, &Index::last_search);
     if (index.last_search != 0 && searches_ - index.last_search < long_disuse) return index_count;
     const auto i = static_cast<size_t>(&index - indexes_.data());
+    if (i < indexes_used_) {
+      for (Entry& entry : by_age_) entry.nodes[i].unlink();
+    }
     indexes_used_ = std::max(indexes_used_, i + 1);
     index.mask = mask;
     index.last_search = searches_;
-    for (Entry& entry : by_age_) entry.nodes[i].unlink();
     for (Entry& entry : by_age_) add_to_index(i, entry);
     return i;
   }

@@ -38,17 +38,26 @@ Result<std::unique_ptr<ProtectionDomain>> ProtectionDomain::create(verbs::Device
   return domain;
 }
 
-Status ProtectionDomain::add_parent(const verbs::Device& device) noexcept {
-  ibv_parent_domain_init_attr attributes{};
-  attributes.pd = pd_.get();
-  attributes.comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
-  attributes.alloc = allocate_for_driver;
-  attributes.free = release_for_driver;
-  attributes.pd_context = &queue_memory_;
+ibv_pd* ProtectionDomain::allocate_parent(ibv_td* thread_domain, bool supplies_memory) noexcept {
+  ibv_parent_domain_init_attr attributes{.pd = pd_.get(), .td = thread_domain};
+  if (supplies_memory) {
+    attributes.comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    attributes.alloc = allocate_for_driver;
+    attributes.free = release_for_driver;
+    attributes.pd_context = &queue_memory_;
+  }
+  return ibv_alloc_parent_domain(pd_->context, &attributes);
+}
 
+Result<verbs::Pd> ProtectionDomain::create_parent(ibv_td* thread_domain) noexcept {
+  return verbs::Pd::make("allocate a parent domain",
+                         [&] { return allocate_parent(thread_domain, static_cast<bool>(parent_)); });
+}
+
+Status ProtectionDomain::add_parent(const verbs::Device& device) noexcept {
   const process::RdmaCoreSection section;
   errno = 0;
-  if (ibv_pd* parent = ibv_alloc_parent_domain(device.context(), &attributes)) {
+  if (ibv_pd* parent = allocate_parent(nullptr, true)) {
     parent_ = verbs::Pd{parent};
   } else if (errno == ENOMEM) {
     return verbs::report_failure("allocate a parent domain", ENOMEM);
@@ -64,17 +73,18 @@ Result<verbs::MemoryWindow> ProtectionDomain::create_window() noexcept {
 }
 
 Result<verbs::Cq> ProtectionDomain::create_cq(int entries, void* context, ibv_comp_channel* channel,
-                                              int vector) noexcept {
+                                              int vector, bool is_extended) noexcept {
   return verbs::Cq::make("create a completion queue", [&]() -> ibv_cq* {
-    if (!parent_) return ibv_create_cq(pd_->context, entries, context, channel, vector);
-    // Only the extended call takes a parent domain.
+    if (!parent_ && !is_extended) return ibv_create_cq(pd_->context, entries, context, channel, vector);
     ibv_cq_init_attr_ex attributes{};
     attributes.cqe = static_cast<uint32_t>(entries);
     attributes.cq_context = context;
     attributes.channel = channel;
     attributes.comp_vector = static_cast<uint32_t>(vector);
     attributes.wc_flags = IBV_WC_STANDARD_FLAGS;
-    attributes.comp_mask = IBV_CQ_INIT_ATTR_MASK_PD;
+    attributes.comp_mask =
+        (parent_ ? IBV_CQ_INIT_ATTR_MASK_PD : 0) | (is_extended ? IBV_CQ_INIT_ATTR_MASK_FLAGS : 0);
+    attributes.flags = is_extended ? IBV_CREATE_CQ_ATTR_SINGLE_THREADED : 0;
     attributes.parent_domain = parent_.get();
     return ibv_cq_ex_to_cq(ibv_create_cq_ex(pd_->context, &attributes));
   });

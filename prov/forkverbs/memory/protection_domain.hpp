@@ -19,7 +19,12 @@ class ProtectionDomain {
   // For QPs and SRQs.
   ibv_pd* for_queues() const noexcept { return parent_ ? parent_.get() : pd_.get(); }
 
-  Result<verbs::Cq> create_cq(int entries, void* context, ibv_comp_channel* channel, int vector) noexcept;
+  // The same for those of a thread domain.
+  Result<verbs::Pd> create_parent(ibv_td* thread_domain) noexcept;
+
+  // An extended CQ takes no lock, and can be read with ibv_start_poll.
+  Result<verbs::Cq> create_cq(int entries, void* context, ibv_comp_channel* channel, int vector,
+                              bool is_extended) noexcept;
 
   // Whether the device has type 2 memory windows.
   bool has_windows() const noexcept { return has_windows_; }
@@ -31,6 +36,7 @@ class ProtectionDomain {
   }
 
  private:
+  ibv_pd* allocate_parent(ibv_td* thread_domain, bool supplies_memory) noexcept;
   Status add_parent(const verbs::Device& device) noexcept;
 
   // The driver calls it only to create or destroy a queue, and so in an RdmaCoreSection.

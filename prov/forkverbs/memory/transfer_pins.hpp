@@ -4,12 +4,10 @@
 #include <array>
 
 #include "base/iov.hpp"
+#include "base/settings.hpp"
 #include "memory/cache.hpp"
 
 namespace forkverbs::memory {
-
-// From this length on, registering a buffer for one transfer costs less than copying it.
-inline constexpr size_t worth_pinning_once = size_t{256} << 10;
 
 // Copying at a bad address would crash the program, where registering it gives an error.
 bool can_be_copied(Range bytes, bool is_written) noexcept;
@@ -36,8 +34,8 @@ class TransferPins {
   void begin(Use use, size_t length) noexcept {
     use_ = use;
     // Copying would only register the bounce buffers in its place.
-    keep_ =
-        length >= worth_pinning_once || use == Use::sink ? Cache::Keep::if_possible : Cache::Keep::or_decline;
+    keep_ = length >= settings.register_threshold || use == Use::sink ? Cache::Keep::if_possible
+                                                                      : Cache::Keep::or_decline;
   }
 
   // A part that ends up with no lease is to be copied. These fail only for memory that is not there.

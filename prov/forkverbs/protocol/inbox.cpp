@@ -34,7 +34,7 @@ void Inbox::end(Receive& receive, fi_cq_tagged_entry entry, const Sender* sender
   } else if (entry.len > receive.capacity) {
     const size_t overflow = std::exchange(entry.len, receive.capacity) - receive.capacity;
     reporter_.receive_failed(entry, FI_ETRUNC, sender->index, overflow);
-  } else if (reports_strangers_ && sender->index == FI_ADDR_NOTAVAIL) {
+  } else if (is_stranger(sender->index)) {
     reporter_.received_from_stranger(entry, sender->address);
   } else {
     const bool wants_entry = (receive.flags & FI_COMPLETION) != 0 || (entry.flags & FI_MULTI_RECV) != 0;

@@ -105,8 +105,8 @@ class Inbox {
   // The message is in the buffer, or as much of it as fits.
   void complete(Receive& receive, const Envelope& envelope, const Sender& sender) noexcept {
     const fi_cq_tagged_entry entry = entry_for(receive, envelope);
-    if (receive.buffer_of_piece != nullptr || envelope.length > receive.capacity ||
-        (reports_strangers_ && sender.index == FI_ADDR_NOTAVAIL)) [[unlikely]] {
+    if (receive.buffer_of_piece != nullptr || envelope.length > receive.capacity || is_stranger(sender.index))
+        [[unlikely]] {
       return end(receive, entry, &sender, 0);
     }
     reporter_.receive_succeeded(entry, sender.index, (receive.flags & FI_COMPLETION) != 0);
@@ -116,7 +116,7 @@ class Inbox {
   // Whether the message fits in the receive's first part, and ends it with an ordinary completion.
   bool is_fast(const Receive& posted, size_t length, fi_addr_t source) const noexcept {
     return (posted.flags & (FI_COMPLETION | FI_MULTI_RECV)) == FI_COMPLETION &&
-           length <= posted.parts[0].iov_len && (source != FI_ADDR_NOTAVAIL || !reports_strangers_);
+           length <= posted.parts[0].iov_len && !is_stranger(source);
   }
 
   // Ends such a receive. The caller fills the buffer, and reports the entry.
@@ -124,6 +124,34 @@ class Inbox {
     const fi_cq_tagged_entry entry = entry_for(posted, envelope);
     queue(envelope.flags).discount(posted);
     receives_.destroy(&posted);
+    return entry;
+  }
+
+  // Gives a whole message to a request that was never posted, if it fits and ends in the ordinary way.
+  [[gnu::always_inline]] bool complete_fast(const core::Message& request, const Envelope& envelope,
+                                            fi_addr_t source, const std::byte* payload) noexcept {
+    if (request.iov.empty() || envelope.length > request.iov[0].iov_len || is_stranger(source) ||
+        !reporter_.accept_receive_fast()) [[unlikely]]
+      return false;
+    void* const buffer = request.iov[0].iov_base;
+    reporter_.receive_succeeded({request.context, (request.flags & core::kind_flags) | envelope.flags,
+                                 envelope.length, buffer, envelope.data, envelope.tag},
+                                source, (request.flags & FI_COMPLETION) != 0);
+    copy_short(buffer, payload, envelope.length);
+    return true;
+  }
+
+  // Whether a multi-receive buffer takes the message and stays posted. If so, its entry has been set aside.
+  bool accept_piece_fast(const Receive& buffer, size_t length, fi_addr_t source) noexcept {
+    constexpr uint64_t needed = FI_COMPLETION | FI_MULTI_RECV;
+    const size_t room = buffer.parts[0].iov_len;
+    return (buffer.flags & needed) == needed && length < room && room - length >= min_multi_receive_ &&
+           !is_stranger(source) && reporter_.accept_receive_fast();
+  }
+  // As end_fast(), for such a piece.
+  static fi_cq_tagged_entry end_piece_fast(Receive& buffer, const Envelope& envelope) noexcept {
+    const fi_cq_tagged_entry entry = entry_for(buffer, envelope);
+    buffer.parts[0] = {static_cast<std::byte*>(entry.buf) + entry.len, buffer.parts[0].iov_len - entry.len};
     return entry;
   }
 
@@ -146,6 +174,9 @@ class Inbox {
   size_t& min_multi_receive() noexcept { return min_multi_receive_; }
 
  private:
+  bool is_stranger(fi_addr_t source) const noexcept {
+    return source == FI_ADDR_NOTAVAIL && reports_strangers_;
+  }
   [[gnu::noinline]] void index_context(Receive& receive) noexcept {
     by_context_.insert(receive, tagged_.size() + untagged_.size());
   }

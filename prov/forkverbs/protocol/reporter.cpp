@@ -30,7 +30,10 @@ void Reporter::transmit_failed(void* context, uint64_t flags, int error, int pro
   }
   // A child cannot tell whether a transmit that nobody waits for ended long ago, and its context with it.
   if ((flags & FI_COMPLETION) != 0 || (mode_ == Mode::normal && tx_cq_->reserve())) {
-    tx_cq_->fail({.op_context = context, .flags = flags & core::kind_flags}, error, provider_error);
+    const uint64_t direction =
+        (flags & (FI_RMA | FI_ATOMIC)) == 0 ? FI_SEND : ((flags & FI_READ) != 0 ? FI_READ : FI_WRITE);
+    tx_cq_->fail({.op_context = context, .flags = (flags & core::kind_flags) | direction}, error,
+                 provider_error);
     if (!is_awaited(flags)) {
       unawaited_error_ = error;
       unawaited_entry_ = tx_cq_->last_error_written();

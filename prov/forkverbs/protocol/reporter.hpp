@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/counter.hpp"
-#include "core/cq.hpp"
+#include "core/cq_reader.hpp"
 #include "core/request.hpp"
 
 namespace forkverbs::protocol {
@@ -40,10 +40,6 @@ class Reporter {
       if (counter) visit(*counter);
     }
   }
-  // Whether a transfer's only report is an entry in this CQ.
-  bool reports_only_to(const core::Cq& cq) const noexcept {
-    return tx_cq_ == &cq && rx_cq_ == &cq && counted_kinds_ == 0 && !counter(receive);
-  }
   bool counts_remote_access() const noexcept { return counter(remote_read) || counter(remote_write); }
 
   // Whether the application will poll to see this transmit end.
@@ -51,6 +47,17 @@ class Reporter {
     if ((flags & FI_COMPLETION) != 0) [[likely]]
       return true;
     return (flags & counted_kinds_) != 0;
+  }
+
+  // Whether a transmit may complete as soon as its bytes have been copied. It then goes on as an inject, with
+  // the flags of as_reported(), so a failure is told as an inject's is.
+  static bool ends_when_copied(uint64_t flags) noexcept {
+    constexpr uint64_t later = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE | FI_READ;
+    return (flags & (FI_INJECT_COMPLETE | later)) == FI_INJECT_COMPLETE;
+  }
+  // Without its direction, nothing counts it again.
+  static uint64_t as_reported(uint64_t flags) noexcept {
+    return (flags & ~(FI_COMPLETION | FI_SEND | FI_WRITE)) | FI_INJECT | core::no_context;
   }
 
   // Each accepted transmit ends in exactly one of the three calls after this one.
@@ -66,7 +73,14 @@ class Reporter {
       return withdraw_transmit(flags);
     if ((flags & FI_COMPLETION) != 0)
       tx_cq_->complete({.op_context = context, .flags = flags & core::kind_flags});
-    if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(true);
+    count_transmit(flags);
+  }
+  [[gnu::always_inline]] void transmit_succeeded(core::CqReader& reader, void* context,
+                                                 uint64_t flags) noexcept {
+    if ((flags & FI_COMPLETION) != 0 &&
+        !reader.take(*tx_cq_, {.op_context = context, .flags = flags & core::kind_flags})) [[unlikely]]
+      return transmit_succeeded(context, flags);
+    count_transmit(flags);
   }
   [[gnu::cold]] void transmit_failed(void* context, uint64_t flags, int error,
                                      int provider_error = 0) noexcept;
@@ -81,7 +95,13 @@ class Reporter {
     if (mode_ == Mode::closing) [[unlikely]]
       return withdraw_receive();
     wants_entry ? rx_cq_->complete(entry, source) : withdraw_receive();
-    if (core::Counter* receives = counter(receive)) receives->count(true);
+    count_receive();
+  }
+  [[gnu::always_inline]] void receive_succeeded(core::CqReader& reader, const fi_cq_tagged_entry& entry,
+                                                fi_addr_t source) noexcept {
+    if (!reader.take(*rx_cq_, entry)) [[unlikely]]
+      return receive_succeeded(fi_cq_tagged_entry{entry}, source, true);
+    count_receive();
   }
   [[gnu::cold]] void receive_failed(const fi_cq_tagged_entry& entry, int error, fi_addr_t source,
                                     size_t overflow = 0) noexcept;
@@ -90,6 +110,15 @@ class Reporter {
 
   // An entry that no counter counts: the answer to a peek, or remote CQ data. `error` may be zero.
   void tell(const fi_cq_tagged_entry& entry, fi_addr_t source, int error = 0) noexcept;
+
+  // Hands the entry of a remote write to the reader, and counts it. False if it would have to be queued.
+  [[gnu::always_inline]] bool written_with_data(core::CqReader& reader,
+                                                const fi_cq_tagged_entry& entry) noexcept {
+    if (!reader.wants(*rx_cq_) || !accept_receive_fast()) return false;
+    reader.take(*rx_cq_, entry);
+    count_remote_access(true);
+    return true;
+  }
 
   void count_remote_access(bool is_write) noexcept {
     if (core::Counter* accesses = counter(is_write ? remote_write : remote_read)) accesses->count(true);
@@ -102,6 +131,13 @@ class Reporter {
   core::Counter* transmit_counter(uint64_t flags) const noexcept {
     if ((flags & FI_SEND) != 0) return counter(send);
     return counter((flags & FI_READ) != 0 ? read : write);
+  }
+
+  void count_transmit(uint64_t flags) noexcept {
+    if ((flags & counted_kinds_) != 0) transmit_counter(flags)->count(true);
+  }
+  void count_receive() noexcept {
+    if (core::Counter* receives = counter(receive)) receives->count(true);
   }
 
   core::Cq* tx_cq_ = nullptr;

@@ -3,7 +3,7 @@
 
 // The one place that names the transport. The simulation compiles the protocols with a header of its own.
 #ifndef FORKVERBS_TRANSPORT
-#include "transport/verbs/rc_transport.hpp"
+#include "transport/verbs/rc_poll.hpp"
 #define FORKVERBS_TRANSPORT transport::RcTransport
 #endif
 

@@ -41,7 +41,7 @@ struct Body {
 struct SendOptions {
   // Report the request as soon as it has finished. Otherwise that may wait for a later one.
   bool signalled = false;
-  // Another request follows at once, so this one may wait for it.
+  // Another request follows at once, or else flush(), so this one may wait for it.
   bool more = false;
   // The frame's arrival ends this key, which the peer exposed.
   std::optional<uint32_t> invalidate;
@@ -54,6 +54,9 @@ struct Rdma {
   LocalKey local_key;
   uint64_t address;
   uint32_t remote_key;
+  // For a write that is taken whole, if the channel has_immediates(). It takes one of the peer's receive
+  // buffers as a frame would, and arrives in Events::on_written.
+  std::optional<uint32_t> immediate{};
 };
 
 // Remote memory, laid out as it travels.
@@ -117,6 +120,8 @@ class Events {
  public:
   // False if there is no memory for the frame. It is offered again later, before anything else.
   virtual bool on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept = 0;
+  // The same for a write of `length` bytes that had immediate data.
+  virtual bool on_written(Channel& channel, uint32_t immediate, size_t length) noexcept = 0;
   // Once for each request, in the order of posting. `error` is positive, or zero.
   virtual void on_sent(Cookie cookie, int error, int provider_error) noexcept = 0;
   // A request that the channel turned down may succeed now.
@@ -149,12 +154,14 @@ concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, S
   // Returns how many of the bytes it took, which is all of them if takes_whole().
   { channel.rdma(rdma, cookie, options) } -> std::same_as<std::optional<size_t>>;
   { channel.takes_whole(rdma) } -> std::same_as<bool>;
-  // Lets this channel's peer read the buffers, until Buffers::conceal or their destruction.
+  { channel.has_immediates() } -> std::same_as<bool>;
+  // Lets this channel's peer read the buffers, until Buffers::conceal or their destruction. A request must
+  // follow, or flush().
   { channel.expose(buffers) } -> std::same_as<bool>;
   // Whether the next few requests will be taken.
   { channel.make_ready() } -> std::same_as<bool>;
-  // The fast path of send(), for a whole frame of at most inline_limit() bytes when has_room().
-  channel.send_inline(bytes, cookie, options);
+  // The fast path of send(), for a head and a payload of at most inline_limit() bytes when has_room().
+  channel.send_inline(bytes, bytes, cookie, options);
 
   // Has all requests reported soon. If the peer's host is gone, the channel fails.
   channel.ping();
@@ -194,10 +201,11 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   { memory.remote_key(key) } -> std::same_as<std::optional<uint32_t>>;
 };
 
-// progress() and prepare_to_sleep() take a handler, whose member type Owner is the final class of Events.
-// While its has_room() holds, they first offer it a frame or a finished request, in on_frame(channel, frame)
-// and on_sent(cookie). A header can be read from that frame whatever its length. If that returns false they
-// call the Owner instead, and then its after_slow_path().
+// progress() takes a handler, whose member type Owner is the final class of Events.
+// It first offers it what arrives or finishes, in on_frame(channel, frame), on_written() and on_sent(cookie).
+// A header can be read from that frame whatever its length. If that returns false it calls the Owner
+// instead, and then the handler's after_slow_path(). prepare_to_sleep() takes a function that calls
+// progress().
 template <class T>
 concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&

@@ -52,7 +52,7 @@ class Handle {
   // Whether some driver maps device memory for such an object.
   static constexpr bool may_map = std::is_same_v<T, ibv_context> || std::is_same_v<T, ibv_pd> ||
                                   std::is_same_v<T, ibv_cq> || std::is_same_v<T, ibv_srq> ||
-                                  std::is_same_v<T, ibv_qp>;
+                                  std::is_same_v<T, ibv_qp> || std::is_same_v<T, ibv_td>;
 
   T* object_ = nullptr;
   process::Origin origin_;
@@ -86,13 +86,17 @@ Result<Handle<T, destroy>> Handle<T, destroy>::make(const char* what, Create cre
   return Handle{object};
 }
 
-// ibv_dealloc_mw is static, so it would make a different type in each source file.
+// These two verbs are static, so they would make a different type in each source file.
+inline int deallocate_thread_domain(ibv_td* domain) noexcept {
+  return ibv_dealloc_td(domain);
+}
 inline int deallocate_window(ibv_mw* window) noexcept {
   return ibv_dealloc_mw(window);
 }
 
 using Context = Handle<ibv_context, ibv_close_device>;
 using Pd = Handle<ibv_pd, ibv_dealloc_pd>;
+using Td = Handle<ibv_td, deallocate_thread_domain>;
 using MemoryWindow = Handle<ibv_mw, deallocate_window>;
 using CompletionChannel = Handle<ibv_comp_channel, ibv_destroy_comp_channel>;
 using Cq = Handle<ibv_cq, ibv_destroy_cq>;

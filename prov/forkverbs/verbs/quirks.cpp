@@ -9,8 +9,14 @@ namespace {
 
 constexpr uint32_t broadcom = 0x14e4;
 constexpr uint32_t intel = 0x8086;
+constexpr uint32_t mellanox = 0x2c9;
 constexpr uint32_t qlogic = 0x1077;
 constexpr uint32_t soft_roce = 0xffffff;
+
+// ConnectX-3 and older have another driver, and no thread domains.
+bool is_mlx4(uint32_t part) noexcept {
+  return part <= 0x1010 || (part >= 0x6000 && part < 0x7000);
+}
 
 std::optional<unsigned> loaded_rdma_core_release() noexcept {
   ProcLines lines{"/proc/self/maps"};
@@ -39,6 +45,7 @@ Quirks quirks_of(const ibv_device_attr& device, std::optional<unsigned> rdma_cor
           .crashes_on_srq_flush = release < 64, .adds_wrongly = release < 47, .flushes_finished_sends = true};
     case intel:
       return {.flushes_finished_sends = true, .polls_stop_at_flush = true, .advises_shared_heap_pages = true};
+    case mellanox: return {.has_sound_extended_verbs = !is_mlx4(device.vendor_part_id)};
     case qlogic: return {.flushes_finished_sends = true};
     case soft_roce: return {.stalls_when_port_falls = true, .repeats_binds = true};
     default: return {};

@@ -24,6 +24,8 @@ struct Quirks {
   bool stalls_when_port_falls = false;
   // A retransmission repeats the binds of memory windows that follow the lost packet, and they then fail.
   bool repeats_binds = false;
+  // Its ibv_wr_* calls and extended CQs can be trusted. Soft-RoCE's add lengths up wrongly, and unlock twice.
+  bool has_sound_extended_verbs = false;
 };
 
 // An unknown release of rdma-core counts as an old one.

@@ -6,19 +6,39 @@
 namespace forkverbs::protocol::native {
 namespace {
 
-// Turns an atomic's elements into bytes, which must come to `length`.
-Status assign(Parts& to, const core::Atomic::Buffers& buffers, size_t element_size, size_t length) noexcept {
+// Calls `take(bytes)` for each of an atomic's buffers, which must come to `length`.
+template <class Take>
+[[gnu::always_inline]] inline Status for_each_buffer(const core::Atomic::Buffers& buffers,
+                                                     size_t element_size, size_t length, Take take) noexcept {
   if (buffers.parts.size() > max_parts) return fail(FI_EINVAL);
-  std::array<iovec, max_parts> parts;
-  size_t count = 0;
-  for (const fi_ioc& part : buffers.parts) {
-    if (part.count > length) return fail(FI_EINVAL);
-    if (buffers.descriptors != nullptr && !Memory::is_usable(buffers.descriptors[count]))
-      return fail(FI_EFAULT);
-    parts[count++] = {part.addr, part.count * element_size};
+  for (size_t i = 0; i < buffers.parts.size(); ++i) {
+    const auto [start, count] = buffers.parts[i];
+    const size_t size = count * element_size;
+    if (count > length || size > length || (start == nullptr && size != 0)) return fail(FI_EINVAL);
+    if (buffers.descriptors != nullptr && !Memory::is_usable(buffers.descriptors[i])) return fail(FI_EFAULT);
+    take(iovec{start, size});
+    length -= size;
   }
-  to.assign({parts.data(), count});
-  return total_length(to.iov()) == length && !has_null_part(to.iov()) ? Status{} : fail(FI_EINVAL);
+  return length == 0 ? Status{} : fail(FI_EINVAL);
+}
+
+// Writes the rest of the atomic's frame, and notes where its results go.
+Status describe(AtomicOperation& atomic, const core::Atomic& request, size_t length) noexcept {
+  const size_t element_size = datatype_size(request.datatype);
+  std::byte* end = BlockPool::payload_of(atomic);
+  for (const fi_rma_ioc& range : request.remote)
+    new (std::exchange(end, end + sizeof(wire::Range)))
+        wire::Range{range.addr, range.count * element_size, range.key};
+  const auto append = [&](const iovec& part) {
+    copy_short(std::exchange(end, end + part.iov_len), part.iov_base, part.iov_len);
+  };
+  using Form = core::Atomic::Form;
+  if (request.op != FI_ATOMIC_READ) FV_TRY(for_each_buffer(request.operand, element_size, length, append));
+  if (request.form == Form::compare) FV_TRY(for_each_buffer(request.compare, element_size, length, append));
+  atomic.result_length = request.form != Form::write ? length : 0;
+  if (request.form == Form::write) return {};
+  return for_each_buffer(request.result, element_size, length,
+                         [&](const iovec& part) { atomic.results.push_back(part); });
 }
 
 // How many values travel for each element.
@@ -51,45 +71,35 @@ Result<size_t> Atomics::length_of(const core::Atomic& request) noexcept {
   return length;
 }
 
-Result<Transmit*> Atomics::create(Peer& peer, const core::Atomic& request, size_t length) noexcept {
+Result<AtomicOperation*> Atomics::create(Peer& peer, const core::Atomic& request, size_t length) noexcept {
   const auto kind = static_cast<AtomicKind>(request.form);
-  const size_t element_size = datatype_size(request.datatype);
-  Parts operands;
-  Parts compared;
-  Parts results;
-  if (request.op != FI_ATOMIC_READ) FV_TRY(assign(operands, request.operand, element_size, length));
-  if (kind == AtomicKind::compare) FV_TRY(assign(compared, request.compare, element_size, length));
-  if (kind != AtomicKind::write) FV_TRY(assign(results, request.result, element_size, length));
-
-  auto* atomic = operations_.create_transmit<AtomicOperation>(peer, request.context, request.flags,
-                                                              operand_count(kind, request.op) * length);
+  const size_t payload_size =
+      request.remote.size() * sizeof(wire::Range) + operand_count(kind, request.op) * length;
+  auto* atomic =
+      operations_.create_transmit<AtomicOperation>(peer, request.context, request.flags, payload_size);
   if (atomic == nullptr) return fail(FI_ENOMEM);
-  gather(BlockPool::payload_of(*atomic), operands.iov(), 0, length);
-  if (kind == AtomicKind::compare) gather(BlockPool::payload_of(*atomic) + length, compared.iov(), 0, length);
-  atomic->results.assign(results.iov());
-  wire::Atomic& fields = atomic->fields;
-  fields = {request.data,
-            0,
-            static_cast<uint8_t>(kind),
-            static_cast<uint8_t>(request.op),
-            static_cast<uint8_t>(request.datatype),
-            0};
-  for (const fi_rma_ioc& range : request.remote)
-    atomic->ranges[fields.range_count++] = {range.addr, range.count * element_size, range.key};
-  return atomic;
+  atomic->fields = {request.data,
+                    0,
+                    static_cast<uint8_t>(kind),
+                    static_cast<uint8_t>(request.op),
+                    static_cast<uint8_t>(request.datatype),
+                    static_cast<uint8_t>(request.remote.size())};
+  const Status status = describe(*atomic, request, length);
+  if (status) return atomic;
+  operations_.withdraw(*atomic);
+  return fail(status.error());
 }
 
 bool Atomics::advance(Connection& connection, AtomicOperation& atomic) noexcept {
   FV_ASSERT(atomic.state == AtomicOperation::State::queued);
-  if (std::max<size_t>(atomic.payload_size, total_length(atomic.results.iov())) > connection.segment_size()) {
+  const size_t values = atomic.payload_size - atomic.fields.range_count * sizeof(wire::Range);
+  if (std::max(values, atomic.result_length) > connection.segment_size()) [[unlikely]] {
     operations_.finish(atomic, FI_EMSGSIZE);
     return true;
   }
-  const iovec values{BlockPool::payload_of(atomic), atomic.payload_size};
+  const iovec rest{BlockPool::payload_of(atomic), atomic.payload_size};
   if (!connection.ask(atomic, atomic.fields,
-                      {wire::flags_of(atomic.flags),
-                       {atomic.ranges.data(), atomic.fields.range_count},
-                       {{&values, 1}, 0, values.iov_len}}))
+                      {.flags = wire::flags_of(atomic.flags), .body = {{&rest, 1}, 0, rest.iov_len}}))
     return false;
   atomic.state = AtomicOperation::State::awaiting_reply;
   atomic.dequeue();
@@ -97,7 +107,7 @@ bool Atomics::advance(Connection& connection, AtomicOperation& atomic) noexcept 
 }
 
 Outcome Atomics::on_reply(AtomicOperation& atomic, int error, Bytes payload) noexcept {
-  if (payload.size() != (error == 0 ? total_length(atomic.results.iov()) : 0)) return Outcome::violation;
+  if (payload.size() != (error == 0 ? atomic.result_length : 0)) return Outcome::violation;
   scatter(atomic.results.iov(), 0, payload.data(), payload.size());
   atomic.connection->reply_received(atomic);
   operations_.finish(atomic, error);

@@ -6,13 +6,13 @@
 // Atomics, which the target's processor applies after checking each range's key, bounds and rights.
 namespace forkverbs::protocol::native {
 
-// Its operands follow it, and then its compare values.
+// The rest of its frame follows it: the ranges, the operands, and the compare values.
 struct AtomicOperation : Transmit {
   static constexpr Kind own_kind = Kind::atomic;
   enum class State : uint8_t { queued, awaiting_reply, done } state = State::queued;
   wire::Atomic fields;
-  std::array<wire::Range, max_parts> ranges;
   Parts results;
+  size_t result_length;
 };
 
 class Atomics {
@@ -25,7 +25,7 @@ class Atomics {
   // The bytes that it acts on, if its operation and its ranges are valid.
   static Result<size_t> length_of(const core::Atomic& request) noexcept;
 
-  Result<Transmit*> create(Peer& peer, const core::Atomic& request, size_t length) noexcept;
+  Result<AtomicOperation*> create(Peer& peer, const core::Atomic& request, size_t length) noexcept;
   bool advance(Connection& connection, AtomicOperation& atomic) noexcept;
   Outcome on_reply(AtomicOperation& atomic, int error, Bytes payload) noexcept;
 

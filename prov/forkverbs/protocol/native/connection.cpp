@@ -16,16 +16,6 @@ void Connection::start() noexcept {
   wake();
 }
 
-bool Connection::send(wire::Type type, uint8_t flags, std::span<std::byte> head, const transport::Body& body,
-                      transport::Cookie cookie, const transport::SendOptions& options) noexcept {
-  if (!(type == wire::Type::control ? flow_.can_send_control() : flow_.can_send())) return false;
-  FV_ASSERT(is_established() && (type == wire::Type::control || !flow_.has_news()));
-  wire::store_header(head.data(), type, flags, flow_.owed());
-  if (!Channel::send(head, body, cookie, options)) return false;
-  flow_.sent();
-  return true;
-}
-
 bool Connection::send_control() noexcept {
   const Flow::Control control = flow_.next_control();
   if (!send(wire::Control{control.released}, {.flags = control.flags})) return false;

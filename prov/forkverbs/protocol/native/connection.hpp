@@ -30,6 +30,7 @@ struct Contents {
   // Does not end before the transport has finished with the frame.
   Operation* waiting = nullptr;
   std::optional<uint32_t> invalidate{};
+  bool more = false;
 };
 
 // The protocol's end of a channel: what the peer agreed to, the credits, and the operations in progress.
@@ -40,7 +41,7 @@ class Connection : private Channel,
                    public Hook<Holding>,
                    public Hook<Borrowing> {
  public:
-  // The longest frame that a caller of send_inline() must be able to build.
+  // No peer refuses a frame of this length.
   static constexpr size_t max_inline = wire::min_frame;
 
   Connection(WorkLists& lists, PeerRef peer) noexcept
@@ -63,24 +64,34 @@ class Connection : private Channel,
   void start() noexcept;
 
   // Sending. A frame that cannot go changes nothing, and the connection is woken when it may.
-  [[gnu::always_inline]] void send_inline(wire::Type type, uint8_t flags, std::span<std::byte> frame,
-                                          transport::Cookie cookie,
+  [[gnu::always_inline]] void send_inline(wire::Type type, uint8_t flags, std::span<std::byte> head,
+                                          Bytes payload, transport::Cookie cookie,
                                           const transport::SendOptions& options) noexcept {
     FV_ASSERT(flow_.can_send() && has_room());
-    wire::store_header(frame.data(), type, flags, flow_.owed());
+    wire::store_header(head.data(), type, flags, flow_.owed());
     flow_.sent();
-    Channel::send_inline(frame, cookie, options);
+    Channel::send_inline(head, payload, cookie, options);
   }
   // `head` begins with room for the header.
-  bool send(wire::Type type, uint8_t flags, std::span<std::byte> head, const transport::Body& body,
-            transport::Cookie cookie, const transport::SendOptions& options) noexcept;
+  [[gnu::always_inline]] bool send(wire::Type type, uint8_t flags, std::span<std::byte> head,
+                                   const transport::Body& body, transport::Cookie cookie,
+                                   const transport::SendOptions& options) noexcept {
+    if (!(type == wire::Type::control ? flow_.can_send_control() : flow_.can_send())) return false;
+    FV_ASSERT(is_established() && (type == wire::Type::control || !flow_.has_news()));
+    wire::store_header(head.data(), type, flags, flow_.owed());
+    if (!Channel::send(head, body, cookie, options)) return false;
+    flow_.sent();
+    return true;
+  }
   [[gnu::always_inline]] bool send(wire::Type type, Bytes fields, const Contents& contents) noexcept {
     std::array<std::byte, wire::max_head> head;
-    std::byte* end = std::ranges::copy(fields, &head[sizeof(wire::Header)]).out;
-    for (const wire::Range& range : contents.ranges) end = std::ranges::copy(wire::bytes_of(range), end).out;
+    std::byte* end = &head[sizeof(wire::Header)];
+    copy_short(std::exchange(end, end + fields.size()), fields.data(), fields.size());
+    for (const wire::Range& range : contents.ranges)
+      std::memcpy(std::exchange(end, end + sizeof range), &range, sizeof range);
     Operation* waiting = contents.waiting;
     if (!send(type, contents.flags, {head.data(), end}, contents.body, {waiting},
-              {.signalled = waiting != nullptr, .invalidate = contents.invalidate}))
+              {.signalled = waiting != nullptr, .more = contents.more, .invalidate = contents.invalidate}))
       return false;
     if (waiting != nullptr) ++waiting->posted;
     return true;
@@ -114,6 +125,8 @@ class Connection : private Channel,
   bool can_begin() noexcept;
 
   // Answers.
+  // Whether one may go at once, without passing anything that waits.
+  bool can_respond() const noexcept { return is_settled_ && responses_.empty() && !flow_.has_news(); }
   Operation* awaiting(uint32_t id) const noexcept { return awaiting_.find(id); }
   void stop_awaiting(Operation& operation) noexcept {
     awaiting_.erase(std::exchange(operation.id, wire::no_id));
@@ -125,6 +138,16 @@ class Connection : private Channel,
   // A peer that asks for more replies than this has broken the protocol.
   bool may_owe_reply() const noexcept { return replies_due_ < wire::max_replies_due; }
   void owe_reply() noexcept { ++replies_due_; }
+  // A short reply that can go at once needs no operation.
+  bool can_reply_inline(size_t length) const noexcept {
+    return can_respond() && length < inline_bound_ && flow_.can_send() && has_room();
+  }
+  [[gnu::always_inline]] void reply_inline(const wire::Reply& reply, Bytes payload) noexcept {
+    std::array<std::byte, sizeof(wire::Header) + sizeof reply> head;
+    static_assert(head.size() <= wire::max_eager_head);
+    std::memcpy(&head[sizeof(wire::Header)], &reply, sizeof reply);
+    send_inline(wire::Type::reply, 0, head, payload, {}, {});
+  }
   bool send_reply(uint32_t id, wire::Verdict verdict, iovec payload = {}) noexcept;
 
   // Operations.

@@ -81,6 +81,7 @@ Result<transport::Greeting> Connector::hello_for(Channel& channel) noexcept {
     unexpected_.hold(connection);
     hello.flags |= wire::starts_held;
   }
+  if (channel.has_immediates()) hello.flags |= wire::takes_immediates;
   hello.credits = static_cast<uint8_t>(connection.flow().take_owed());
   return greeting_of(hello);
 }

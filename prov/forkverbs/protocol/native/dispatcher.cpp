@@ -41,16 +41,27 @@ Outcome skip_options(Bytes body) noexcept {
 
 Outcome Dispatcher::on_frame(Connection& connection, Bytes frame,
                              std::optional<uint32_t> invalidated) noexcept {
-  Flow& flow = connection.flow();
-  if (frame.size() < sizeof(wire::Header) || flow.is_overdrawn()) return Outcome::violation;
+  if (frame.size() < sizeof(wire::Header) || connection.flow().is_overdrawn()) return Outcome::violation;
   const auto& header = *reinterpret_cast<const wire::Header*>(frame.data());
   if (header.flags > wire::known_flags) return Outcome::violation;
   if (const Outcome outcome = dispatch(connection, header, frame, invalidated); outcome != Outcome::handled)
     return outcome;
-  flow.received(header.credits);
-  if (flow.should_return() && header.type != wire::Type::control) credits_.grow(connection);
-  if (flow.should_return() || !connection.is_settled()) connection.wake();
+  count_arrival(connection, header.credits, header.type != wire::Type::control);
   return Outcome::handled;
+}
+
+Outcome Dispatcher::on_written(Connection& connection, uint32_t data, size_t length) noexcept {
+  if (connection.flow().is_overdrawn()) return Outcome::violation;
+  if (!protocols_.rma.on_written(connection, data, length)) return Outcome::later;
+  count_arrival(connection, 0, true);
+  return Outcome::handled;
+}
+
+inline void Dispatcher::count_arrival(Connection& connection, uint32_t credits, bool is_traffic) noexcept {
+  Flow& flow = connection.flow();
+  flow.received(credits);
+  if (flow.should_return() && is_traffic) credits_.grow(connection);
+  if (flow.should_return() || !connection.is_settled()) connection.wake();
 }
 
 inline Outcome Dispatcher::dispatch(Connection& connection, const wire::Header& header, Bytes frame,
@@ -111,7 +122,7 @@ void Dispatcher::on_sent(Operation& operation, int error, int provider_error) no
       if (typed.state == Op::State::done) return operations_.end(typed);
     }
     if constexpr (std::is_same_v<Op, RmaOperation>) Rma::on_sent(typed);
-    if constexpr (std::is_same_v<Op, RendezvousReceive>) Rendezvous::on_sent(typed);
+    if constexpr (std::is_same_v<Op, RendezvousReceive>) protocols_.rendezvous.on_sent(typed);
   });
 }
 
@@ -125,6 +136,7 @@ void Dispatcher::pump(Connection& connection) noexcept {
     sent_all &= !connection.has_said_goodbye() && drain(connection, requests);
   if (flow.should_return()) sent_all &= connection.send_control();
   connection.set_stalled(!sent_all);
+  lists_.transport.flush();
 }
 
 inline bool Dispatcher::drain(Connection& connection, List<Operation, InQueue>& queue) noexcept {

@@ -24,8 +24,8 @@ struct Protocols {
   Atomics atomics;
 };
 
-// Hands each frame and each operation to its protocol. Handling an event only queues work and wakes
-// connections. Nothing is sent until run(), so no protocol is ever entered twice.
+// Hands each frame and each operation to its protocol. A protocol may send its own answer to an event at
+// once. All other work is queued until run(), so no protocol is ever entered twice.
 class Dispatcher {
  public:
   Dispatcher(Protocols& protocols, Operations& operations, CreditPool& credits, WorkLists& lists) noexcept
@@ -39,6 +39,7 @@ class Dispatcher {
   [[gnu::noinline]] void return_credits(Connection& connection) noexcept;
 
   Outcome on_frame(Connection& connection, Bytes frame, std::optional<uint32_t> invalidated) noexcept;
+  Outcome on_written(Connection& connection, uint32_t data, size_t length) noexcept;
   void on_sent(Operation& operation, int error, int provider_error) noexcept;
 
   // Ends an operation that the transport has no request of.
@@ -51,6 +52,7 @@ class Dispatcher {
  private:
   Outcome dispatch(Connection& connection, const wire::Header& header, Bytes frame,
                    std::optional<uint32_t> invalidated) noexcept;
+  void count_arrival(Connection& connection, uint32_t credits, bool is_traffic) noexcept;
   Outcome on_reply(Connection& connection, Bytes body) noexcept;
   Outcome on_control(Connection& connection, uint8_t flags, Bytes body) noexcept;
   void pump(Connection& connection) noexcept;

@@ -14,28 +14,24 @@ bool wants_reply(const EagerSend& send) noexcept {
 }
 
 // The last frame's acknowledgement ends a send, unless a reply will and the transport has made a copy.
-Operation* waiting_for(EagerSend& send, const transport::Body& segment) noexcept {
+// Segments that need no copy share a doorbell. Any other goes at once, and travels while the next is copied.
+[[gnu::always_inline]] inline Contents next_contents(Connection& connection, EagerSend& send,
+                                                     uint8_t flags) noexcept {
+  const transport::Body segment = send.next_segment(connection);
   const bool is_last = segment.offset + segment.length == send.length;
-  return is_last && (!wants_reply(send) || send.key) ? &send : nullptr;
+  return {.flags = flags,
+          .body = segment,
+          .waiting = is_last && (!wants_reply(send) || send.key) ? &send : nullptr,
+          .more = !is_last && send.key};
 }
 
 }  // namespace
 
 // The sender.
 
-bool Eager::send_whole(Connection& connection, const core::Message& message, size_t length,
-                       const transport::SendOptions& options) noexcept {
-  std::array<std::byte, wire::max_eager_head> head;
-  const uint8_t flags = wire::flags_of(message.flags);
-  const size_t head_length = store_head(head.data(), flags, message.tag, message.data);
-  return connection.send(wire::Type::eager, flags, {head.data(), head_length},
-                         {message.iov, 0, length, Send::key_of(message)}, {message.context, message.flags},
-                         options);
-}
-
 bool Eager::send_first(Connection& connection, EagerSend& send) noexcept {
-  const transport::Body segment = send.next_segment(connection);
-  const Contents contents{wire::flags_of(send.flags), {}, segment, waiting_for(send, segment)};
+  const Contents contents = next_contents(connection, send, wire::flags_of(send.flags));
+  const transport::Body& segment = contents.body;
   const wire::First first{send.tag, send.data, static_cast<uint32_t>(send.length), wire::no_id};
   bool was_sent = false;
   if (wants_reply(send)) {
@@ -59,10 +55,9 @@ bool Eager::advance(Connection& connection, EagerSend& send) noexcept {
   if (send.state == EagerSend::State::queued && !send_first(connection, send)) return false;
   FV_ASSERT(send.state == EagerSend::State::sending);
   while (send.offset < send.length) {
-    const transport::Body segment = send.next_segment(connection);
-    if (!connection.send(wire::Type::next, {}, {.body = segment, .waiting = waiting_for(send, segment)}))
-      return false;
-    send.offset += segment.length;
+    const Contents contents = next_contents(connection, send, 0);
+    if (!connection.send(wire::Type::next, {}, contents)) return false;
+    send.offset += contents.body.length;
   }
   if (wants_reply(send)) {
     send.state = EagerSend::State::awaiting_reply;

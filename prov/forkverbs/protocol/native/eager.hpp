@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "base/copy_short.hpp"
+#include "base/settings.hpp"
 #include "protocol/native/unexpected.hpp"
 
 // Eager messages, which go without waiting for a receive. One that fits a frame and wants no reply needs no
@@ -29,7 +29,7 @@ struct Send : Transmit {
     send->length = length;
     return send;
   }
-  static transport::LocalKey key_of(const core::Message& message) noexcept {
+  [[gnu::always_inline]] static transport::LocalKey key_of(const core::Message& message) noexcept {
     if (message.iov.size() != 1 || (message.flags & FI_INJECT) != 0) return std::nullopt;
     return Memory::key_of(message.descriptor(0), message.iov[0], transport::Use::read);
   }
@@ -71,9 +71,11 @@ class Eager {
       : operations_{operations},
         inbox_{inbox},
         unexpected_{unexpected},
-        limit_{8 * (frame_size - wire::max_head)} {}
-  // The longest eager message that we send or take.
+        limit_{8 * (frame_size - wire::max_head)},
+        send_limit_{std::min(limit_, settings.eager_limit)} {}
+  // The longest eager message that we take, and that we send.
   size_t limit() const noexcept { return limit_; }
+  size_t send_limit() const noexcept { return send_limit_; }
 
   // Writes the fields of an `eager` frame after its header, and returns the length of both.
   [[gnu::always_inline]] static size_t store_head(std::byte* frame, uint8_t flags, wire::U64 tag,
@@ -96,17 +98,26 @@ class Eager {
   // Sends one buffer below the inline bound, on a connection that has a credit and room.
   [[gnu::always_inline]] static void send_inline(Connection& connection, const core::Message& message,
                                                  const transport::SendOptions& options) noexcept {
-    std::array<std::byte, Connection::max_inline> frame;
+    std::array<std::byte, wire::max_eager_head> head;
     const uint8_t flags = wire::flags_of(message.flags);
-    const size_t head = store_head(frame.data(), flags, message.tag, message.data);
+    const size_t length = store_head(head.data(), flags, message.tag, message.data);
     const iovec& payload = message.iov[0];
-    copy_short(&frame[head], payload.iov_base, payload.iov_len);
-    connection.send_inline(wire::Type::eager, flags, {frame.data(), head + payload.iov_len},
+    connection.send_inline(wire::Type::eager, flags, {head.data(), length},
+                           {static_cast<const std::byte*>(payload.iov_base), payload.iov_len},
                            {message.context, message.flags}, options);
   }
-  // The same for any message that fits a frame. False if it has to wait.
-  static bool send_whole(Connection& connection, const core::Message& message, size_t length,
-                         const transport::SendOptions& options) noexcept;
+  // The same for any message that fits a frame, with the cookie's flags in place of its own. False if it has
+  // to wait.
+  [[gnu::always_inline]] static bool send_whole(Connection& connection, const core::Message& message,
+                                                size_t length, transport::Cookie cookie,
+                                                const transport::SendOptions& options) noexcept {
+    std::array<std::byte, wire::max_eager_head> head;
+    const uint8_t flags = wire::flags_of(message.flags);
+    const size_t head_length = store_head(head.data(), flags, message.tag, message.data);
+    const transport::LocalKey key = (cookie.flags & FI_INJECT) == 0 ? Send::key_of(message) : std::nullopt;
+    return connection.send(wire::Type::eager, flags, {head.data(), head_length},
+                           {message.iov, 0, length, key}, cookie, options);
+  }
 
   // Whether the peer takes this message without an RTS, as things stand.
   static bool may_go(Connection& connection, const EagerSend& send) noexcept {
@@ -119,6 +130,16 @@ class Eager {
   Outcome on_eager(Connection& connection, uint8_t flags, Bytes frame) noexcept;
   Outcome on_first(Connection& connection, uint8_t flags, Bytes body) noexcept;
   Outcome on_next(Connection& connection, Bytes payload) noexcept;
+  // In place of on_next(), for a segment that goes to a receive and is not the last.
+  [[gnu::always_inline]] static bool take_middle(Connection& connection, Bytes payload) noexcept {
+    auto* receiver = static_cast<EagerReceive*>(connection.assembling());
+    if (receiver == nullptr || receiver->receive == nullptr ||
+        payload.size() >= receiver->envelope.length - receiver->offset)
+      return false;
+    scatter(receiver->receive->iov(), std::exchange(receiver->offset, receiver->offset + payload.size()),
+            payload.data(), payload.size());
+    return true;
+  }
   bool advance(Connection& connection, EagerReceive& receiver) noexcept;
   void fail(EagerReceive& receiver, int error) noexcept;
   // Gives a message that is not at its sender to a receive that is not posted, or drops it if there is none.
@@ -132,6 +153,7 @@ class Eager {
   Inbox& inbox_;
   UnexpectedMessages& unexpected_;
   size_t limit_;
+  size_t send_limit_;
 };
 
 }  // namespace forkverbs::protocol::native

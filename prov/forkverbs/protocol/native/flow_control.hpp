@@ -24,6 +24,8 @@ class Flow {
     --credits_;
     returned_ += std::exchange(owed_, 0);
   }
+  // A write with immediate data costs a credit too, but has no header to return any in.
+  void sent_immediate() noexcept { --credits_; }
   // Whether the peer has too many unexpected messages of ours, and wants an RTS for each further one.
   bool is_held() const noexcept { return is_held_; }
 

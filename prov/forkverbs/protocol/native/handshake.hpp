@@ -16,6 +16,9 @@ inline constexpr uint8_t wants_rma_notices = 1;
 // The endpoint already has too many unexpected messages, so a hold is on from the start.
 inline constexpr uint8_t starts_held = 2;
 
+// The endpoint takes a write with immediate data in place of a notice.
+inline constexpr uint8_t takes_immediates = 4;
+
 // In a request, and in the answer that accepts it.
 struct Hello {
   std::array<char, 4> mark = magic;

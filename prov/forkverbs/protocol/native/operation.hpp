@@ -67,6 +67,7 @@ struct Transmit : Operation, Hook<ByContext> {
 class Parts {
  public:
   IovList iov() const noexcept { return {parts_.data(), count_}; }
+  void push_back(const iovec& part) noexcept { parts_[count_++] = part; }
   void assign(IovList parts) noexcept {
     for (count_ = 0; count_ < parts.size(); ++count_) parts_[count_] = parts[count_];
   }

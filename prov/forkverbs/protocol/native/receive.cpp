@@ -73,7 +73,8 @@ ssize_t Worker::post_buffer(const core::Message& request, const Pattern& pattern
   return 0;
 }
 
-ssize_t Worker::receive_special(const core::Message& request, const Pattern& pattern) noexcept {
+[[gnu::noinline]] ssize_t Worker::receive_special(const core::Message& request,
+                                                  const Pattern& pattern) noexcept {
   if ((request.flags & FI_TAGGED) == 0) {
     return (request.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD)) == 0 ? post_buffer(request, pattern)
                                                                     : -FI_EBADFLAGS;
@@ -86,7 +87,7 @@ ssize_t Worker::receive_special(const core::Message& request, const Pattern& pat
   return (tagged.flags & FI_DISCARD) == 0 ? receive(tagged, pattern.label.source) : -FI_EBADFLAGS;
 }
 
-ssize_t Worker::receive(const core::Message& request, fi_addr_t source) noexcept {
+[[gnu::flatten]] ssize_t Worker::receive(const core::Message& request, fi_addr_t source) noexcept {
   if (error_ != 0) [[unlikely]]
     return -error_;
   if (request.iov.size() > max_parts || has_null_part(request.iov)) [[unlikely]]
@@ -98,10 +99,16 @@ ssize_t Worker::receive(const core::Message& request, fi_addr_t source) noexcept
   const Pattern pattern = Pattern::of(source, request.tag, request.ignore);
   if ((request.flags & special_receive_flags) != 0) [[unlikely]]
     return receive_special(request, pattern);
+  UnexpectedMessage* message = unexpected_.find(request.flags, pattern);
+  if (message != nullptr && message->state == UnexpectedMessage::State::whole &&
+      inbox_.complete_fast(request, message->envelope(), message->label.source, message->payload())) {
+    unexpected_.forget(*message);
+    dispatcher_.run();
+    return 0;
+  }
   Receive* receive = inbox_.accept(request, pattern);
   if (receive == nullptr) [[unlikely]]
     return -FI_ENOMEM;
-  UnexpectedMessage* message = unexpected_.find(request.flags, pattern);
   if (message == nullptr) return inbox_.post(*receive) ? 0 : -FI_EAGAIN;
   if (deliver(*message, receive)) return 0;
   inbox_.withdraw(*receive);

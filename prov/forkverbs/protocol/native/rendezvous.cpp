@@ -29,17 +29,12 @@ Op* awaiting(const Connection& connection, uint32_t id) noexcept {
   return operation != nullptr && operation->kind == Op::own_kind ? static_cast<Op*>(operation) : nullptr;
 }
 
-void respond(RendezvousReceive& receiver, Receiving state) noexcept {
-  receiver.state = state;
-  receiver.connection->enqueue_response(receiver);
-}
-
 }  // namespace
 
 // The sender.
 
-Result<Transmit*> Rendezvous::create(Peer& peer, const core::Message& message, size_t length,
-                                     bool exposes) noexcept {
+Result<RendezvousSend*> Rendezvous::create(Peer& peer, const core::Message& message, size_t length,
+                                           bool exposes) noexcept {
   auto* send = Send::create<RendezvousSend>(operations_, peer, message, length);
   if (send == nullptr) return forkverbs::fail(FI_ENOMEM);
   if (!exposes || (message.flags & FI_INJECT) != 0) return send;
@@ -81,7 +76,9 @@ bool Rendezvous::advance(Connection& connection, RendezvousSend& send) noexcept 
   FV_ASSERT(send.state == Sending::sending_data);
   while (send.offset < send.length) {
     const transport::Body segment = send.next_segment(connection);
-    if (!connection.send(wire::Data{send.cts_id}, {.body = segment, .waiting = send.key ? &send : nullptr}))
+    const bool more = send.key && send.offset + segment.length < send.length;
+    if (!connection.send(wire::Data{send.cts_id},
+                         {.body = segment, .waiting = send.key ? &send : nullptr, .more = more}))
       return false;
     send.offset += segment.length;
   }
@@ -113,6 +110,12 @@ Outcome Rendezvous::on_fin(Connection& connection, Bytes body, std::optional<uin
 }
 
 // The receiver.
+
+void Rendezvous::respond(RendezvousReceive& receiver, Receiving state) noexcept {
+  Connection& connection = *receiver.connection;
+  receiver.state = state;
+  if (!connection.can_respond() || !advance(connection, receiver)) connection.enqueue_response(receiver);
+}
 
 Outcome Rendezvous::on_rts(Connection& connection, uint8_t flags, Bytes body) noexcept {
   const auto* rts = wire::take<wire::Rts>(body);

@@ -45,7 +45,8 @@ class Rendezvous {
       : operations_{operations}, inbox_{inbox}, unexpected_{unexpected}, memory_{memory} {}
 
   // With `exposes`, the receiver can read the message where it lies. Other threads may run meanwhile.
-  Result<Transmit*> create(Peer& peer, const core::Message& message, size_t length, bool exposes) noexcept;
+  Result<RendezvousSend*> create(Peer& peer, const core::Message& message, size_t length,
+                                 bool exposes) noexcept;
   // Takes the place of an eager send that has not begun. False if memory has run out.
   bool replace(EagerSend& eager) noexcept;
   bool advance(Connection& connection, RendezvousSend& send) noexcept;
@@ -58,7 +59,7 @@ class Rendezvous {
   bool deliver(UnexpectedMessage& message, Receive* receive, wire::Verdict verdict) noexcept;
   void on_prepared(RendezvousReceive& receiver, const Status& status) noexcept;
   bool advance(Connection& connection, RendezvousReceive& receiver) noexcept;
-  static void on_sent(RendezvousReceive& receiver) noexcept;
+  void on_sent(RendezvousReceive& receiver) noexcept;
   Outcome on_data(Connection& connection, Bytes body) noexcept;
   void fail(RendezvousReceive& receiver, int error) noexcept;
   // Drops the unexpected messages whose data a closed connection can no longer bring.
@@ -68,6 +69,7 @@ class Rendezvous {
   bool send_rts(Connection& connection, RendezvousSend& send) noexcept;
   void start(Connection& connection, RendezvousReceive& receiver, uint8_t flags,
              std::span<const wire::Range> ranges) noexcept;
+  void respond(RendezvousReceive& receiver, RendezvousReceive::State state) noexcept;
   void complete(RendezvousReceive& receiver) noexcept;
 
   Operations& operations_;

@@ -34,10 +34,19 @@ class Replies {
                  Serve serve) noexcept {
     const bool wants_reply = request_id != wire::no_id;
     if (wants_reply && !connection.may_owe_reply()) return Outcome::violation;
+    const bool has_entry = (access.flags & FI_REMOTE_CQ_DATA) != 0;
+    if (has_entry && !reporter_.accept_remote_data()) return Outcome::later;
+    if (wants_reply && connection.can_reply_inline(payload_size)) [[likely]] {
+      std::array<std::byte, Connection::max_inline> payload;
+      const wire::Verdict verdict = serve(payload.data());
+      const bool succeeded = verdict == wire::Verdict::success;
+      connection.reply_inline({request_id, verdict}, {payload.data(), succeeded ? payload_size : 0});
+      report(connection, access, succeeded);
+      return Outcome::handled;
+    }
     auto* reply = operations_.create<Reply>(payload_size);
-    if (reply == nullptr) return Outcome::later;
-    if ((access.flags & FI_REMOTE_CQ_DATA) != 0 && !reporter_.accept_remote_data()) {
-      operations_.destroy(*reply);
+    if (reply == nullptr) {
+      if (has_entry) reporter_.withdraw_receive();
       return Outcome::later;
     }
     reply->request_id = request_id;
@@ -51,6 +60,13 @@ class Replies {
       end(*reply, reply->verdict == wire::Verdict::success);
     }
     return Outcome::handled;
+  }
+
+  // For an access with CQ data that wants no reply. False if there is no memory for its entry.
+  bool report_now(Connection& connection, const RemoteAccess& access) noexcept {
+    if (!reporter_.accept_remote_data()) return false;
+    report(connection, access, true);
+    return true;
   }
 
   bool advance(Connection& connection, Reply& reply) noexcept {
@@ -69,14 +85,17 @@ class Replies {
 
  private:
   void end(Reply& reply, bool reports) noexcept {
-    const RemoteAccess& access = reply.access;
+    report(*reply.connection, reply.access, reports);
+    operations_.destroy(reply);
+  }
+
+  void report(Connection& connection, const RemoteAccess& access, bool reports) noexcept {
     if (reports && access.flags != 0) reporter_.count_remote_access((access.flags & FI_REMOTE_WRITE) != 0);
     if ((access.flags & FI_REMOTE_CQ_DATA) != 0) {
       reports ? reporter_.tell({.flags = access.flags, .len = access.length, .data = access.data},
-                               reply.connection->peer().index)
+                               connection.peer().index)
               : reporter_.withdraw_receive();
     }
-    operations_.destroy(reply);
   }
 
   Operations& operations_;

@@ -11,7 +11,7 @@ using State = RmaOperation::State;
 
 // The initiator.
 
-Result<Transmit*> Rma::create(Peer& peer, const core::Rma& request, size_t length) noexcept {
+Result<RmaOperation*> Rma::create(Peer& peer, const core::Rma& request, size_t length) noexcept {
   const core::Message& local = request.local;
   const size_t copied = size_of_copy(local.flags, length);
   auto* rma = operations_.create_transmit<RmaOperation>(peer, local.context, local.flags, copied);

@@ -26,20 +26,28 @@ struct RmaOperation : Transmit {
 
 class Rma {
  public:
+  static constexpr uint64_t written_with_data = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+
   Rma(Operations& operations, Replies& replies, Memory& memory) noexcept
       : operations_{operations}, replies_{replies}, memory_{memory} {}
   void become_target() noexcept { is_target_ = true; }
+  bool is_target() const noexcept { return is_target_; }
 
   // One buffer and one range in a single request, with no operation. False if it needs more, or has to wait.
   [[gnu::always_inline]] static bool post_whole(Connection& connection, const core::Message& local,
-                                                const fi_rma_iov& remote, bool signalled) noexcept;
+                                                const fi_rma_iov& remote, transport::Cookie cookie,
+                                                const transport::SendOptions& options) noexcept;
   // Other threads may run meanwhile.
-  Result<Transmit*> create(Peer& peer, const core::Rma& rma, size_t length) noexcept;
+  Result<RmaOperation*> create(Peer& peer, const core::Rma& rma, size_t length) noexcept;
   bool advance(Connection& connection, RmaOperation& rma) noexcept;
   static void on_sent(RmaOperation& rma) noexcept;
   Outcome on_reply(RmaOperation& rma, int error, Bytes payload) noexcept;
 
   Outcome on_notice(Connection& connection, uint8_t flags, Bytes body) noexcept;
+  // A write whose immediate data stands for its notice. False if there is no memory to report it.
+  bool on_written(Connection& connection, uint32_t data, size_t length) noexcept {
+    return !is_target_ || replies_.report_now(connection, {written_with_data, length, data});
+  }
   Outcome on_key_query(Connection& connection, Bytes body) noexcept;
 
  private:
@@ -51,6 +59,14 @@ class Rma {
 
   static bool owes_notice(const Connection& connection, uint64_t flags) noexcept {
     return (flags & FI_REMOTE_CQ_DATA) != 0 || (connection.peer_hello().flags & wire::wants_rma_notices) != 0;
+  }
+
+  // Whether immediate data can say all that a notice would.
+  [[gnu::always_inline]] static bool fits_immediate(Connection& connection,
+                                                    const core::Message& local) noexcept {
+    return (local.flags & (FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)) == FI_REMOTE_CQ_DATA &&
+           local.data <= UINT32_MAX && (connection.peer_hello().flags & wire::takes_immediates) != 0 &&
+           connection.channel().has_immediates() && connection.flow().can_send();
   }
 
   static transport::Use use_of(uint64_t flags) noexcept {
@@ -67,14 +83,20 @@ class Rma {
 };
 
 inline bool Rma::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
-                            bool signalled) noexcept {
-  if (!is_fresh(connection, remote.key) || owes_notice(connection, local.flags)) return false;
+                            transport::Cookie cookie, const transport::SendOptions& options) noexcept {
+  if (!is_fresh(connection, remote.key)) return false;
   transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
                        core::LastingKey::hardware_key(remote.key)};
-  if ((local.flags & FI_INJECT) == 0)
+  if (owes_notice(connection, local.flags)) {
+    if (!fits_immediate(connection, local)) return false;
+    rdma.immediate = static_cast<uint32_t>(local.data);
+  }
+  if ((cookie.flags & FI_INJECT) == 0)
     rdma.local_key = Memory::key_of(local.descriptor(0), rdma.local, use_of(local.flags));
   Channel& channel = connection.channel();
-  return channel.takes_whole(rdma) && channel.rdma(rdma, {local.context, local.flags}, {signalled});
+  if (!channel.takes_whole(rdma) || !channel.rdma(rdma, cookie, options)) return false;
+  if (rdma.immediate) connection.flow().sent_immediate();
+  return true;
 }
 
 }  // namespace forkverbs::protocol::native

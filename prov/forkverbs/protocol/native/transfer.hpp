@@ -15,7 +15,8 @@ struct Transfer {
     do {
       const transport::Rdma piece = next_piece(writes);
       const bool is_last = offset + piece.local.iov_len == length;
-      const auto posted = connection.channel().rdma(piece, {&operation}, {.signalled = is_last});
+      const auto posted = connection.channel().rdma(
+          piece, {&operation}, {.signalled = is_last, .more = !is_last && piece.local_key});
       if (!posted) return false;
       ++operation.posted;
       offset += *posted;

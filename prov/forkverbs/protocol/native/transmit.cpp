@@ -28,7 +28,7 @@ Status Worker::admit_unawaited(Peer& peer) noexcept {
 
 // Only transmits that have not begun count towards the limit. One that waits for its receive must not keep
 // out a later one, which the peer may have to receive first.
-Result<Peer*> Worker::admit(fi_addr_t index, uint64_t flags) noexcept {
+Result<Peer*> Worker::admit_slowly(fi_addr_t index, uint64_t flags) noexcept {
   if (error_ != 0) return fail(error_);
   if ((flags & unsupported_flags) != 0) return fail(FI_EBADFLAGS);
   Peer* peer = peers_.known(index);
@@ -42,10 +42,31 @@ Result<Peer*> Worker::admit(fi_addr_t index, uint64_t flags) noexcept {
   return peer;
 }
 
-ssize_t Worker::launch(const Result<Transmit*>& created) noexcept {
+inline Result<Peer*> Worker::admit(fi_addr_t index, uint64_t flags) noexcept {
+  Connection* direct = peers_.direct(index);
+  if (direct == nullptr || (flags & (FI_COMPLETION | unsupported_flags)) != FI_COMPLETION) [[unlikely]]
+    return admit_slowly(index, flags);
+  return &direct->peer();
+}
+
+// A transmit joins its peer's queue only if it cannot go at once, and whole.
+template <class Op, class Protocol>
+ssize_t Worker::launch(const Result<Op*>& created, Protocol& protocol) noexcept {
   if (!created) return created.error();
-  Peer& peer = *(*created)->peer;
-  operations_.enqueue(**created, peer.requests.end());
+  Op& transmit = **created;
+  Connection* direct = transmit.peer->direct;
+  if constexpr (std::is_same_v<Op, EagerSend>) {
+    if (direct != nullptr && !Eager::may_go(*direct, transmit)) direct = nullptr;
+  }
+  if (direct == nullptr || !protocol.advance(*direct, transmit)) [[unlikely]]
+    enqueue(transmit);
+  return 0;
+}
+
+void Worker::enqueue(Transmit& transmit) noexcept {
+  Peer& peer = *transmit.peer;
+  transmit.connection != nullptr ? peer.requests.push_back(transmit)
+                                 : operations_.enqueue(transmit, peer.requests.end());
   if (error_ != 0) [[unlikely]] {
     // The endpoint failed in another thread, while this one pinned memory.
     dispatcher_.fail_waiting(peer, error_);
@@ -57,29 +78,32 @@ ssize_t Worker::launch(const Result<Transmit*>& created) noexcept {
   }
   // Frames that FI_MORE kept back must not wait with it.
   transport_.flush();
-  return 0;
 }
 
 ssize_t Worker::send(const core::Message& message) noexcept {
-  if (message.iov.size() == 1 && send_fast(message)) return 0;
   const auto length = checked_length(message);
-  if (!length) return length.error();
-  const uint64_t flags = message.flags;
-  if (Connection* direct = peers_.direct(message.peer);
-      direct != nullptr && *length <= direct->segment_size() &&
-      (flags & (Eager::needs_answer | unsupported_flags)) == 0 && reporter_.accept_transmit(flags)) {
-    if (Eager::send_whole(*direct, message, *length, {reporter_.is_awaited(flags), (flags & FI_MORE) != 0}))
-      return 0;
-    reporter_.withdraw_transmit(flags);
-  }
+  if (!length) [[unlikely]]
+    return length.error();
+  Connection* direct = peers_.direct(message.peer);
+  const auto post = [&](transport::Cookie cookie, const transport::SendOptions& options) {
+    return Eager::send_whole(*direct, message, *length, cookie, options);
+  };
+  if (direct != nullptr && *length <= direct->segment_size() &&
+      (message.flags & (Eager::needs_answer | unsupported_flags)) == 0 &&
+      post_at_once(message, *length, post)) [[likely]]
+    return 0;
+  return queue_send(message, *length);
+}
 
+ssize_t Worker::queue_send(const core::Message& message, size_t length) noexcept {
+  const uint64_t flags = message.flags;
   const auto peer = admit(message.peer, flags);
   if (!peer) return peer.error();
-  const bool is_large = *length > protocols_.eager.limit();
+  const bool is_large = length > protocols_.eager.send_limit();
   if (is_large || (flags & FI_MATCH_COMPLETE) != 0)
-    return launch(protocols_.rendezvous.create(**peer, message, *length, is_large));
-  auto* send = Send::create<EagerSend>(operations_, **peer, message, *length);
-  return send != nullptr ? launch(send) : -FI_ENOMEM;
+    return launch(protocols_.rendezvous.create(**peer, message, length, is_large), protocols_.rendezvous);
+  auto* send = Send::create<EagerSend>(operations_, **peer, message, length);
+  return send != nullptr ? launch<EagerSend>(send, protocols_.eager) : -FI_ENOMEM;
 }
 
 ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
@@ -91,14 +115,15 @@ ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
   if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length)
     return -FI_EINVAL;
   const auto peer = admit(local.peer, local.flags);
-  return peer ? launch(protocols_.rma.create(**peer, request, *length)) : peer.error();
+  return peer ? launch(protocols_.rma.create(**peer, request, *length), protocols_.rma) : peer.error();
 }
 
 ssize_t Worker::apply(const core::Atomic& request) noexcept {
   const auto length = Atomics::length_of(request);
   if (!length) return length.error();
   const auto peer = admit(request.peer, request.flags);
-  return peer ? launch(protocols_.atomics.create(**peer, request, *length)) : peer.error();
+  return peer ? launch(protocols_.atomics.create(**peer, request, *length), protocols_.atomics)
+              : peer.error();
 }
 
 void Worker::cancel(void* context) noexcept {

@@ -30,11 +30,10 @@ void release(Connection& connection) noexcept {
 
 }  // namespace
 
-UnexpectedMessage* UnexpectedMessages::keep(Connection& connection, State state, uint8_t flags,
-                                            const Envelope& envelope, size_t payload_size) noexcept {
+inline UnexpectedMessage* UnexpectedMessages::add(Peer& peer, State state, uint8_t flags,
+                                                  const Envelope& envelope, size_t payload_size) noexcept {
   auto* message = blocks_.create<UnexpectedMessage>(payload_size);
   if (message == nullptr) return nullptr;
-  Peer& peer = connection.peer();
   message->label = {peer.index, envelope.tag};
   message->sender = &peer;
   message->data = envelope.data;
@@ -49,7 +48,28 @@ UnexpectedMessage* UnexpectedMessages::keep(Connection& connection, State state,
   const size_t size = counted_size(*message);
   peer.kept_bytes += size;
   kept_bytes_ += size;
-  if (kept_bytes_ > settings.unexpected_limit && size != 0) [[unlikely]] {
+  return message;
+}
+
+[[gnu::flatten]] bool UnexpectedMessages::keep_fast(Connection& connection, uint8_t flags, uint64_t tag,
+                                                    uint64_t data, Bytes payload) noexcept {
+  const Envelope envelope{(flags & wire::tagged_flag) != 0 ? FI_TAGGED : 0, tag, data, payload.size()};
+  if (connection.flow().holds() ||
+      kept_bytes_ + sizeof(UnexpectedMessage) + envelope.length > settings.unexpected_limit) [[unlikely]]
+    return false;
+  UnexpectedMessage* message = add(connection.peer(), State::whole, flags, envelope, envelope.length);
+  if (message == nullptr) [[unlikely]]
+    return false;
+  copy_short(message->payload(), payload.data(), payload.size());
+  return true;
+}
+
+UnexpectedMessage* UnexpectedMessages::keep(Connection& connection, State state, uint8_t flags,
+                                            const Envelope& envelope, size_t payload_size) noexcept {
+  Peer& peer = connection.peer();
+  UnexpectedMessage* message = add(peer, state, flags, envelope, payload_size);
+  if (message != nullptr && kept_bytes_ > settings.unexpected_limit && counted_size(*message) != 0)
+      [[unlikely]] {
     is_flooded_ |= kept_bytes_ - settings.unexpected_limit > margin;
     if (is_flooded_ || peer.kept_bytes > peer_allowance) hold(connection);
   }
@@ -67,7 +87,6 @@ void UnexpectedMessages::forget(UnexpectedMessage& message) noexcept {
   if (message.is_claimed) {
     --claim_count_;
     std::destroy_at(std::launder(reinterpret_cast<Claim*>(&message.nodes)));
-    std::construct_at(&message.nodes);
   } else {
     queue(message.envelope().flags).remove(message);
   }

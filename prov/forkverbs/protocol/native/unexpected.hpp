@@ -51,6 +51,8 @@ class UnexpectedMessages {
   // Null if memory has run out. The caller fills in the payload.
   UnexpectedMessage* keep(Connection& connection, State state, uint8_t flags, const Envelope& envelope,
                           size_t payload_size) noexcept;
+  // Keeps a whole message with its payload. False, with nothing changed, if a hold is or would be on.
+  bool keep_fast(Connection& connection, uint8_t flags, uint64_t tag, uint64_t data, Bytes payload) noexcept;
   void forget(UnexpectedMessage& message) noexcept;
 
   // Sets a message aside for a later receive with the same context.
@@ -70,6 +72,9 @@ class UnexpectedMessages {
   match::UnexpectedQueue& queue(uint64_t flags) noexcept {
     return (flags & FI_TAGGED) != 0 ? tagged_ : untagged_;
   }
+  [[gnu::always_inline]] inline UnexpectedMessage* add(Peer& peer, State state, uint8_t flags,
+                                                       const Envelope& envelope,
+                                                       size_t payload_size) noexcept;
   [[gnu::cold]] void review_holds(Peer& peer) noexcept;
 
   size_t size_ = 0;

@@ -1,30 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "protocol/native/worker.hpp"
 
-#include "protocol/native/progress.hpp"
-
 namespace forkverbs::protocol::native {
-namespace {
-
-// Reports the fast path's completions as any others are.
-class ReporterSink {
- public:
-  explicit ReporterSink(Reporter& reporter) noexcept : reporter_{reporter} {}
-
-  static bool has_room() noexcept { return true; }
-  static void keep_order() noexcept {}
-  void transmitted(void* context, uint64_t flags) noexcept { reporter_.transmit_succeeded(context, flags); }
-  [[gnu::always_inline]] void received(const fi_cq_tagged_entry& entry, fi_addr_t source,
-                                       const std::byte* payload) noexcept {
-    copy_short(entry.buf, payload, entry.len);
-    reporter_.receive_succeeded(entry, source, true);
-  }
-
- private:
-  Reporter& reporter_;
-};
-
-}  // namespace
 
 Status Worker::start(const core::Av& av, const Options& options) noexcept {
   peers_.use_av(av);
@@ -49,22 +26,24 @@ void Worker::address_changed(const SocketAddress& address, fi_addr_t index) noex
   if (peer->was_removed) connector_.retire(*peer);
 }
 
-void Worker::progress() noexcept {
-  ReporterSink sink{reporter_};
-  progress(sink);
-}
-
 void Worker::prepare_to_sleep() noexcept {
-  ReporterSink sink{reporter_};
-  FastPath<ReporterSink> fast_path{*this, sink};
-  transport_.prepare_to_sleep(fast_path);
+  transport_.prepare_to_sleep([this] { progress(); });
 }
 
 bool Worker::on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept {
   Connection& connection = Connection::of(channel);
-  if (connection.is_distrusted()) [[unlikely]]
-    return true;
-  const Outcome outcome = dispatcher_.on_frame(connection, frame, invalidated);
+  return connection.is_distrusted() ||
+         settle(connection, dispatcher_.on_frame(connection, frame, invalidated));
+}
+
+bool Worker::on_written(Channel& channel, uint32_t immediate, size_t length) noexcept {
+  Connection& connection = Connection::of(channel);
+  return connection.is_distrusted() ||
+         settle(connection, dispatcher_.on_written(connection, immediate, length));
+}
+
+// False if the arrival has to be offered again.
+inline bool Worker::settle(Connection& connection, Outcome outcome) noexcept {
   if (outcome == Outcome::violation) [[unlikely]] {
     FV_WARN(FI_LOG_EP_DATA, "%s sent a frame that is malformed or out of turn: check its copy of forkverbs",
             connection.peer().address.text().data());

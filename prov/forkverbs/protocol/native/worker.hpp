@@ -41,10 +41,11 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
   // Work that a peer already knows of runs to its end, as fi_cancel allows.
   void cancel(void* context) noexcept;
 
-  void progress() noexcept;
-  // In progress.hpp, which also says what a sink is.
-  template <class Sink>
-  void progress(Sink& sink) noexcept;
+  void progress(core::CqReader& reader) noexcept;
+  void progress() noexcept {
+    core::CqReader nobody;
+    progress(nobody);
+  }
   void prepare_to_sleep() noexcept;
 
   // One step of closing. True once all that we sent has arrived or failed. Unless `waits_for_all`, that
@@ -55,17 +56,22 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
 
  private:
   friend Transport;
-  template <class Sink>
   class FastPath;
 
   static constexpr uint64_t unsupported_flags = FI_FENCE | FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
   static constexpr uint64_t special_receive_flags = FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV;
 
   [[gnu::always_inline]] static Result<size_t> checked_length(const core::Message& message) noexcept;
+  template <class Post>
+  [[gnu::always_inline]] bool post_at_once(const core::Message& message, size_t length, Post post) noexcept;
+  ssize_t queue_send(const core::Message& message, size_t length) noexcept;
   ssize_t queue_transfer(const core::Rma& request) noexcept;
   Result<Peer*> admit(fi_addr_t index, uint64_t flags) noexcept;
+  Result<Peer*> admit_slowly(fi_addr_t index, uint64_t flags) noexcept;
   Status admit_unawaited(Peer& peer) noexcept;
-  ssize_t launch(const Result<Transmit*>& created) noexcept;
+  template <class Op, class Protocol>
+  ssize_t launch(const Result<Op*>& created, Protocol& protocol) noexcept;
+  void enqueue(Transmit& transmit) noexcept;
 
   ssize_t receive_special(const core::Message& request, const Pattern& pattern) noexcept;
   ssize_t peek(const core::Message& request, const Pattern& pattern) noexcept;
@@ -76,6 +82,8 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
                wire::Verdict verdict = wire::Verdict::success) noexcept;
 
   bool on_frame(Channel& channel, Bytes frame, std::optional<uint32_t> invalidated) noexcept override;
+  bool on_written(Channel& channel, uint32_t immediate, size_t length) noexcept override;
+  bool settle(Connection& connection, Outcome outcome) noexcept;
   void on_sent(transport::Cookie cookie, int error, int provider_error) noexcept override;
   void on_room(Channel& channel) noexcept override;
   void on_closed(Channel& channel) noexcept override;
@@ -101,26 +109,56 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
 };
 
 inline Result<size_t> Worker::checked_length(const core::Message& message) noexcept {
-  if (message.iov.size() > max_parts || has_null_part(message.iov)) return fail(FI_EINVAL);
-  const size_t length = total_length(message.iov);
-  if (length > ((message.flags & FI_INJECT) != 0 ? max_inject : max_message)) return fail(FI_EMSGSIZE);
-  for (size_t i = 0; i < message.iov.size() && message.descriptors != nullptr; ++i) {
-    if (!Memory::is_usable(message.descriptors[i])) return fail(FI_EFAULT);
+  if (message.iov.size() > max_parts) return fail(FI_EINVAL);
+  size_t length = 0;
+  for (size_t i = 0; i < message.iov.size(); ++i) {
+    const iovec& part = message.iov[i];
+    if (part.iov_base == nullptr && part.iov_len != 0) return fail(FI_EINVAL);
+    if (!Memory::is_usable(message.descriptor(i))) return fail(FI_EFAULT);
+    length += std::min(part.iov_len, max_message + 1);
   }
+  if (length > ((message.flags & FI_INJECT) != 0 ? max_inject : max_message)) return fail(FI_EMSGSIZE);
   return length;
 }
 
 inline bool Worker::send_fast(const core::Message& message) noexcept {
   const iovec& payload = message.iov[0];
-  if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE)) != 0 ||
+  if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE | FI_INJECT_COMPLETE)) != 0 ||
       payload.iov_base == nullptr || !Memory::is_current(message.descriptor(0))) [[unlikely]]
     return false;
   Connection* connection = peers_.direct(message.peer);
-  if (connection == nullptr || payload.iov_len >= connection->inline_bound() ||
-      !connection->flow().can_send() || !connection->channel().has_room() ||
+  if (connection == nullptr || payload.iov_len > connection->segment_size()) [[unlikely]]
+    return false;
+  const bool is_inline = payload.iov_len < connection->inline_bound();
+  if ((is_inline && (!connection->flow().can_send() || !connection->channel().has_room())) ||
       !reporter_.accept_transmit_fast(message.flags)) [[unlikely]]
     return false;
-  Eager::send_inline(*connection, message, {.signalled = reporter_.is_awaited(message.flags)});
+  const bool signalled = reporter_.is_awaited(message.flags);
+  if (is_inline) [[likely]] {
+    Eager::send_inline(*connection, message, {signalled});
+  } else if (!Eager::send_whole(*connection, message, payload.iov_len, {message.context, message.flags},
+                                {signalled})) {
+    reporter_.withdraw_transmit(message.flags);
+    return false;
+  }
+  return true;
+}
+
+// For a transmit that needs no operation. `post(cookie, options)` is false if the transmit has to wait.
+template <class Post>
+inline bool Worker::post_at_once(const core::Message& message, size_t length, Post post) noexcept {
+  const uint64_t flags = message.flags;
+  if (!reporter_.accept_transmit(flags)) [[unlikely]]
+    return false;
+  const bool ends_now = Reporter::ends_when_copied(flags) && length <= max_inject;
+  const transport::Cookie cookie{ends_now ? nullptr : message.context,
+                                 ends_now ? Reporter::as_reported(flags) : flags};
+  if (!post(cookie, transport::SendOptions{reporter_.is_awaited(cookie.flags), (flags & FI_MORE) != 0}))
+      [[unlikely]] {
+    reporter_.withdraw_transmit(flags);
+    return false;
+  }
+  if (ends_now) reporter_.transmit_succeeded(message.context, flags);
   return true;
 }
 
@@ -129,9 +167,12 @@ inline ssize_t Worker::transfer(const core::Rma& request) noexcept {
   if (Connection* direct = peers_.direct(local.peer);
       direct != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
       local.iov[0].iov_len <= request.remote[0].len && checked_length(local) &&
-      (local.flags & unsupported_flags) == 0 && reporter_.accept_transmit(local.flags)) {
-    if (Rma::post_whole(*direct, local, request.remote[0], reporter_.is_awaited(local.flags))) return 0;
-    reporter_.withdraw_transmit(local.flags);
+      (local.flags & unsupported_flags) == 0) {
+    const auto post = [&](transport::Cookie cookie, const transport::SendOptions& options)
+        __attribute__((always_inline)) {
+      return Rma::post_whole(*direct, local, request.remote[0], cookie, options);
+    };
+    if (post_at_once(local, local.iov[0].iov_len, post)) return 0;
   }
   return queue_transfer(request);
 }

@@ -22,16 +22,23 @@ constexpr size_t device_index = 0;
 constexpr size_t timer_index = 1;
 constexpr size_t first_followed_index = 2;
 
-bool is_send(const ibv_wc& completion) noexcept {
-  return (completion.wr_id & SendQueue::id_mark) != 0;
-}
-
 template <class Format>
 [[gnu::always_inline]] inline bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]]
     return false;
-  return is_send(completion) ? SendQueue::complete_fast(completion, entry)
-                             : ReceiveQueue::complete_fast(completion, entry);
+  if (verbs::is_send(completion.wr_id)) return SendQueue::complete_fast(completion.wr_id, entry);
+  return (completion.wc_flags & IBV_WC_WITH_IMM) == 0 &&
+         ReceiveQueue::complete_fast(completion.wr_id, completion.byte_len, entry);
+}
+
+// The same for the current completion of a poll.
+template <class Format>
+[[gnu::always_inline]] inline bool complete_fast(ibv_cq_ex* cq, Format& entry) noexcept {
+  if (cq->status != IBV_WC_SUCCESS) [[unlikely]]
+    return false;
+  if (verbs::is_send(cq->wr_id)) return SendQueue::complete_fast(cq->wr_id, entry);
+  return (ibv_wc_read_wc_flags(cq) & IBV_WC_WITH_IMM) == 0 &&
+         ReceiveQueue::complete_fast(cq->wr_id, ibv_wc_read_byte_len(cq), entry);
 }
 
 }  // namespace
@@ -48,6 +55,7 @@ Result<CqPoller*> CqPoller::of(core::Cq& cq) {
 }
 
 Status CqPoller::build() {
+  thread_domain_.open(Interface::extended);
   if (cq_.can_sleep()) {
     FV_TRY(timer_.open());
     FV_TRY(cq_.watch(timer_.fd()));
@@ -69,6 +77,7 @@ void CqPoller::schedule_round(Milliseconds now) noexcept {
 void CqPoller::abandon(bool /*torn*/) noexcept {
   only_lane_ = nullptr;
   lanes_.clear();
+  thread_domain_.close();
   followed_.clear();
   last_failed_.reset();
   until_look_ = polls_per_look;
@@ -97,11 +106,11 @@ Status CqPoller::add_lane(size_t entries) {
   auto lane = std::make_shared<Lane>();
   const fi_cq_attr& asked = cq_.attributes();
   const int vector = (asked.flags & FI_AFFINITY) != 0 ? asked.signaling_vector : 0;
-  FV_TRY(lane->hardware.create(domain(), entries, cq_.can_sleep(), vector));
+  FV_TRY(lane->hardware.create(thread_domain_, entries, cq_.can_sleep(), vector));
   FV_TRY(cq_.watch(lane->hardware.fd()));
   // A thread may be asleep on the CQ already.
   lane->hardware.arm();
-  only_lane_ = lanes_.empty() ? lane->hardware.get() : nullptr;
+  only_lane_ = lanes_.empty() ? &lane->hardware : nullptr;
   lanes_.push_back(std::move(lane));
   return {};
 }
@@ -138,13 +147,13 @@ void CqPoller::unfollow(const core::Eq& eq) noexcept {
 }
 
 void CqPoller::progress() noexcept {
-  for (const auto& lane : lanes_) poll_batch(lane->hardware.get());
+  for (const auto& lane : lanes_) poll_batch(lane->hardware);
   if (--until_look_ == 0) look_around_if_due();
 }
 
 void CqPoller::drain() noexcept {
   for (const auto& lane : lanes_) {
-    while (poll_batch(lane->hardware.get()) == batch) {
+    while (poll_batch(lane->hardware) == batch) {
     }
   }
 }
@@ -154,8 +163,8 @@ void CqPoller::drain_after_flush() noexcept {
   for (size_t i = 0; i <= stops; ++i) drain();
 }
 
-int CqPoller::poll_batch(ibv_cq* hardware) noexcept {
-  const int count = ibv_poll_cq(hardware, batch, completions_.data());
+int CqPoller::poll_batch(HardwareCq& hardware) noexcept {
+  const int count = ibv_poll_cq(hardware.get(), batch, completions_.data());
   if (count > 0) queue_up(completions_.data(), completions_.data() + count);
   return count;
 }
@@ -166,7 +175,8 @@ void CqPoller::queue_up(const ibv_wc* first, const ibv_wc* end) noexcept {
       cq_.complete(entry);
       continue;
     }
-    is_send(completion) ? SendQueue::complete(completion) : ReceiveQueue::complete(completion, cq_);
+    verbs::is_send(completion.wr_id) ? SendQueue::complete(completion)
+                                     : ReceiveQueue::complete(completion, cq_);
     if (completion.status != IBV_WC_SUCCESS) note_failure(completion);
   }
 }
@@ -178,19 +188,36 @@ inline ssize_t CqPoller::read(core::Cq& cq, void* buffer, size_t count) noexcept
   if (!cq.is_empty() || self.only_lane_ == nullptr || self.until_look_ == 1 || buffer == nullptr) [[unlikely]]
     return self.read_queued(buffer, count);
   --self.until_look_;
-  const ibv_wc* completions = self.completions_.data();
-  const int polled = ibv_poll_cq(self.only_lane_, batch, self.completions_.data());
-  if (polled <= 0) return -FI_EAGAIN;
-
-  const size_t wanted = std::min(count, static_cast<size_t>(polled));
+  ibv_wc* const completions = self.completions_.data();
+  auto* const entries = static_cast<Format*>(buffer);
   size_t taken = 0;
-  while (taken < wanted && complete_fast(completions[taken], static_cast<Format*>(buffer)[taken])) ++taken;
-  cq.unreserve(taken);
-  if (taken != static_cast<size_t>(polled)) [[unlikely]] {
-    self.queue_up(completions + taken, completions + polled);
-    if (taken == 0) return self.read_queued(buffer, count);
+  if (self.only_lane_->interface() == Interface::extended) {
+    ibv_cq_ex* const hardware = self.only_lane_->extended();
+    if (start_poll(hardware) != 0) return -FI_EAGAIN;
+    do {
+      if (taken == count || !complete_fast(hardware, entries[taken])) [[unlikely]]
+        return self.read_rest(completions, completions + finish_poll(hardware, completions, batch), taken,
+                              buffer, count);
+    } while (++taken != count && ibv_next_poll(hardware) == 0);
+    ibv_end_poll(hardware);
+  } else {
+    const int polled = ibv_poll_cq(self.only_lane_->get(), batch, completions);
+    if (polled <= 0) return -FI_EAGAIN;
+    do {
+      if (taken == count || !complete_fast(completions[taken], entries[taken])) [[unlikely]]
+        return self.read_rest(completions + taken, completions + polled, taken, buffer, count);
+    } while (++taken != static_cast<size_t>(polled));
   }
+  cq.unreserve(taken);
   return static_cast<ssize_t>(taken);
+}
+
+// Queues what read() could not hand over, after it had handed over `taken`.
+ssize_t CqPoller::read_rest(const ibv_wc* first, const ibv_wc* end, size_t taken, void* buffer,
+                            size_t count) noexcept {
+  cq_.unreserve(taken);
+  queue_up(first, end);
+  return taken != 0 ? static_cast<ssize_t>(taken) : read_queued(buffer, count);
 }
 
 ssize_t CqPoller::read_queued(void* buffer, size_t count) noexcept {

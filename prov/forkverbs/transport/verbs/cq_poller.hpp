@@ -50,8 +50,12 @@ class CqPoller final : public core::Source, public core::Member {
 
   // The CQ's own, made at first use. This, claim(), enrol() and follow() may throw std::bad_alloc.
   static Result<CqPoller*> of(core::Cq& cq);
-  explicit CqPoller(core::Cq& cq) noexcept : Member{cq.domain(), Stage::queue}, cq_{cq} { join(cq); }
+  explicit CqPoller(core::Cq& cq) noexcept
+      : Member{cq.domain(), Stage::queue}, cq_{cq}, thread_domain_{cq.domain()} {
+    join(cq);
+  }
 
+  const ThreadDomain& thread_domain() const noexcept { return thread_domain_; }
   Result<Claim> claim(size_t entries);
 
   // Enrolling twice is harmless.
@@ -72,7 +76,7 @@ class CqPoller final : public core::Source, public core::Member {
 
   // What fi_cq_read calls.
   template <class Format>
-  static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
+  [[gnu::always_inline]] static ssize_t read(core::Cq& cq, void* buffer, size_t count) noexcept;
 
   void progress() noexcept override;
   void prepare_to_sleep() noexcept override;
@@ -88,7 +92,9 @@ class CqPoller final : public core::Source, public core::Member {
   };
 
   [[gnu::noinline]] ssize_t read_queued(void* buffer, size_t count) noexcept;
-  int poll_batch(ibv_cq* hardware) noexcept;
+  [[gnu::noinline]] ssize_t read_rest(const ibv_wc* first, const ibv_wc* end, size_t taken, void* buffer,
+                                      size_t count) noexcept;
+  int poll_batch(HardwareCq& hardware) noexcept;
   void queue_up(const ibv_wc* first, const ibv_wc* end) noexcept;
   [[gnu::cold]] void note_failure(const ibv_wc& completion) noexcept;
   [[gnu::cold]] void look_around_if_due() noexcept;
@@ -97,8 +103,10 @@ class CqPoller final : public core::Source, public core::Member {
   Status add_lane(size_t entries);
 
   core::Cq& cq_;
+  // For its queues, and the queue pairs that send through it.
+  ThreadDomain thread_domain_;
   // Null unless there is just one.
-  ibv_cq* only_lane_ = nullptr;
+  HardwareCq* only_lane_ = nullptr;
   unsigned until_look_ = 1;
   std::atomic<bool> alerted_{false};
   std::vector<std::shared_ptr<Lane>> lanes_;

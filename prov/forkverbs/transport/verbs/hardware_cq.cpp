@@ -13,7 +13,9 @@ HardwareCq::~HardwareCq() {
   channel_.reset();
 }
 
-Status HardwareCq::create(core::Domain& domain, size_t entries, bool with_fd, int vector) noexcept {
+Status HardwareCq::create(const ThreadDomain& owner, size_t entries, bool with_fd, int vector) noexcept {
+  core::Domain& domain = owner.domain();
+  interface_ = owner.interface();
   const process::RdmaCoreSection section;
   ibv_context* context = domain.device().context();
   if (with_fd) {
@@ -25,8 +27,32 @@ Status HardwareCq::create(core::Domain& domain, size_t entries, bool with_fd, in
   limit_ = static_cast<size_t>(domain.device().limits().max_cqe);
   vector = std::abs(vector % std::max(1, context->num_comp_vectors));
   const int size = static_cast<int>(std::clamp<size_t>(entries, 1, limit_));
-  FV_TRY_ASSIGN(cq_, domain.pd().create_cq(size, &marks_, channel_.get(), vector));
-  return {};
+  FV_TRY_ASSIGN(
+      cq_, domain.pd().create_cq(size, &marks_, channel_.get(), vector, interface_ != Interface::classic));
+  if (interface_ != Interface::direct) return {};
+  limit_ = capacity();
+  return direct_.open(get());
+}
+
+int finish_poll(ibv_cq_ex* cq, ibv_wc* completions, int most) noexcept {
+  ibv_wc* next = completions;
+  const ibv_wc* const end = completions + most;
+  do {
+    next->wr_id = cq->wr_id;
+    next->status = cq->status;
+    next->qp_num = ibv_wc_read_qp_num(cq);
+    if (verbs::is_send(cq->wr_id) || cq->status != IBV_WC_SUCCESS) continue;
+    next->opcode = IBV_WC_RECV;
+    next->byte_len = ibv_wc_read_byte_len(cq);
+    next->wc_flags = ibv_wc_read_wc_flags(cq);
+    if ((next->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV)) != 0) [[unlikely]] {
+      next->opcode = ibv_wc_read_opcode(cq);
+      // It also reads the key that was invalidated, which shares its field.
+      next->imm_data = ibv_wc_read_imm_data(cq);
+    }
+  } while (++next != end && ibv_next_poll(cq) == 0);
+  ibv_end_poll(cq);
+  return static_cast<int>(next - completions);
 }
 
 bool HardwareCq::make_room(size_t entries) noexcept {
@@ -50,6 +76,7 @@ void HardwareCq::arm() noexcept {
   unsigned events = 0;
   while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ++events;
   if (events != 0) ibv_ack_cq_events(get(), events);
+  if (interface_ == Interface::direct) return direct_.arm(events);
   ibv_req_notify_cq(get(), 0);
 }
 

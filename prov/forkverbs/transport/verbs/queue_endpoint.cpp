@@ -152,7 +152,7 @@ Status QueueEndpoint::create_queue_pair() {
     FV_TRY_ASSIGN(receive_claim_, pollers_[1]->claim(capacity.max_recv_wr));
     receive_cq_ = receive_claim_.get();
   }
-  FV_TRY(queue_pair_.create(domain(), send_claim_.get()->get(), receive_cq_->get(),
+  FV_TRY(queue_pair_.create(pollers_[0]->thread_domain(), send_claim_.get()->get(), receive_cq_->get(),
                             shared_ ? shared_->get() : nullptr, capacity,
                             is_reliable() ? IBV_QPT_RC : IBV_QPT_UD));
   if (capacity.max_inline_data < transmit.inject_size) {
@@ -162,7 +162,8 @@ Status QueueEndpoint::create_queue_pair() {
         capacity.max_inline_data);
     return fail(FI_EINVAL);
   }
-  sends_.start(queue_pair_.get());
+  sends_.start(queue_pair_.get(),
+               pollers_[0]->thread_domain().interface() == Interface::extended && is_reliable());
   return start();
 }
 

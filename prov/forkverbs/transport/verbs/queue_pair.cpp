@@ -16,14 +16,21 @@ constexpr uint8_t receiver_not_ready_retries = 7;
 // Older kernels set bits for attributes that only they can see.
 constexpr int user_attribute_mask = (IBV_QP_DEST_QPN << 1) - 1;
 
+// A bind's entry is the longest, so the queue also has room for the atomics that ibv_post_send adds.
+constexpr uint64_t extended_operations = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM |
+                                         IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_RDMA_WRITE |
+                                         IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ |
+                                         IBV_QP_EX_WITH_BIND_MW;
+
 uint8_t read_depth(int device_limit) noexcept {
   return static_cast<uint8_t>(std::clamp(device_limit, 0, RDMA_MAX_RESP_RES - 1));
 }
 
 }  // namespace
 
-Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
-                         ibv_qp_cap& capacity, ibv_qp_type type) noexcept {
+Status QueuePair::create(const ThreadDomain& owner, ibv_cq* send_cq, ibv_cq* receive_cq,
+                         ibv_srq* shared_receives, ibv_qp_cap& capacity, ibv_qp_type type) noexcept {
+  core::Domain& domain = owner.domain();
   std::construct_at(&marks_);
   stalls_seen_ = domain.device().stall_count();
   const ibv_device_attr& limits = domain.device().limits();
@@ -32,15 +39,21 @@ Status QueuePair::create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_
 
   const auto create_with_less_inline = [&] {
     for (ibv_qp_cap asked = capacity;; asked.max_inline_data = (asked.max_inline_data - 1) / 16 * 16) {
-      ibv_qp_init_attr attributes{.qp_context = &marks_,
-                                  .send_cq = send_cq,
-                                  .recv_cq = receive_cq,
-                                  .srq = shared_receives,
-                                  .cap = asked,
-                                  .qp_type = type};
+      ibv_qp_init_attr_ex attributes{.qp_context = &marks_,
+                                     .send_cq = send_cq,
+                                     .recv_cq = receive_cq,
+                                     .srq = shared_receives,
+                                     .cap = asked,
+                                     .qp_type = type,
+                                     .comp_mask = IBV_QP_INIT_ATTR_PD,
+                                     .pd = owner.pd()};
+      if (owner.interface() == Interface::extended && type == IBV_QPT_RC) {
+        attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        attributes.send_ops_flags = extended_operations;
+      }
       // Some drivers refuse a size without setting errno.
       errno = EINVAL;
-      ibv_qp* qp = ibv_create_qp(domain.pd().for_queues(), &attributes);
+      ibv_qp* qp = ibv_create_qp_ex(domain.device().context(), &attributes);
       if (qp != nullptr) capacity = attributes.cap;
       if (qp != nullptr || errno != EINVAL || asked.max_inline_data == 0) return qp;
     }

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "core/domain.hpp"
 #include "transport/verbs/cm.hpp"
+#include "transport/verbs/thread_domain.hpp"
 
 namespace forkverbs::transport {
 
@@ -15,7 +15,7 @@ class QueuePair {
 
   // Leaves it in the reset state. `capacity` comes back as granted, which may be less inline data than was
   // asked for, since no verb reports that limit.
-  Status create(core::Domain& domain, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
+  Status create(const ThreadDomain& owner, ibv_cq* send_cq, ibv_cq* receive_cq, ibv_srq* shared_receives,
                 ibv_qp_cap& capacity, ibv_qp_type type = IBV_QPT_RC) noexcept;
   void destroy() noexcept { qp_.reset(); }
 

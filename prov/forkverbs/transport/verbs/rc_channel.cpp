@@ -5,35 +5,13 @@
 
 namespace forkverbs::transport {
 
-bool Doorbell::defer(RcChannel& channel, const ibv_send_wr& request) noexcept {
-  if (count_ == deferred_.size()) return false;
-  if (channel_ != &channel) ring();
-  Deferred& copy = deferred_[count_];
-  copy.part = RcChannel::part_at(copy.bytes.data(), request.sg_list->length, 0);
-  std::memcpy(copy.bytes.data(), reinterpret_cast<const void*>(request.sg_list->addr), copy.part.length);
-  copy.request = request;
-  copy.request.sg_list = &copy.part;
-  if (count_ != 0) deferred_[count_ - 1].request.next = &copy.request;
-  ++count_;
-  channel_ = &channel;
-  return true;
-}
-
-void Doorbell::ring_with(RcChannel& channel, ibv_send_wr& request) noexcept {
-  const bool chains = channel_ == &channel;
-  if (chains) deferred_[count_ - 1].request.next = &request;
-  ring();
-  if (!chains) channel.post_now(request);
-}
-
-void Doorbell::ring() noexcept {
-  if (std::exchange(count_, 0) != 0) channel_->post_now(deferred_[0].request);
-}
-
 RcChannel::RcChannel(RcTransport& transport) noexcept
     : is_iwarp_{transport.domain_.device().is_iwarp()},
       transport_{transport},
-      doorbell_{transport.doorbell_} {
+      batch_{transport.open_batch_},
+      frames_{transport.bounce_pool_},
+      heads_{transport.head_pool_},
+      poster_{transport.chain_} {
   ++transport.channel_count_;
   transport.watch(*this);
 }
@@ -74,8 +52,7 @@ void RcChannel::return_room() noexcept {
 }
 
 bool RcChannel::find_buffer() noexcept {
-  BouncePool& pool = transport_.bounce_pool_;
-  if (pool.has_free() || pool.try_to_grow(transport_.channel_count_, bounce_buffers_ == 0)) [[likely]]
+  if (frames_.has_free() || frames_.try_to_grow(transport_.channel_count_, bounce_buffers_ == 0)) [[likely]]
     return true;
   enlist<RcChannel, Starved>(transport_.starved_, *this);
   return false;
@@ -83,8 +60,7 @@ bool RcChannel::find_buffer() noexcept {
 
 BouncePool::Buffer* RcChannel::take_buffer(const iovec& destination) noexcept {
   if (!find_buffer()) return nullptr;
-  ++bounce_buffers_;
-  BouncePool::Buffer& buffer = transport_.bounce_pool_.take();
+  BouncePool::Buffer& buffer = take_from(frames_);
   buffer.destination = destination;
   if (!is_iwarp_ || destination.iov_len == 0 || open_sink(buffer)) [[likely]]
     return &buffer;
@@ -118,56 +94,32 @@ bool RcChannel::open_sink(BouncePool::Buffer& buffer) noexcept {
   return lease.has_value();
 }
 
-// On iWARP a send or a write completes once TCP has taken it. Only the answer to a later read shows that the
-// peer has it, so the chain's one completion is a read's.
-void RcChannel::post_with_acknowledgement(ibv_send_wr& first) noexcept {
-  ibv_send_wr* last = &first;
-  for (; last->next != nullptr; last = last->next) last->send_flags &= ~IBV_SEND_SIGNALED;
-  ibv_send_wr read{.wr_id = last->wr_id, .opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED};
-  if (last->opcode != IBV_WR_RDMA_READ) {
-    last->send_flags &= ~IBV_SEND_SIGNALED;
-    last = last->next = &read;
-  }
-  // siw answers an empty read with whatever it sent last, if it was busy. So these read a byte.
-  const memory::PinnedBlock& scratch = transport_.scratch_byte_;
-  ibv_sge sink = part_at(scratch.data(), 1, scratch.lkey());
-  if (last->num_sge == 0) {
-    last->sg_list = &sink;
-    last->num_sge = 1;
-    last->wr.rdma = {peer_scratch_byte_.address, static_cast<uint32_t>(peer_scratch_byte_.key)};
-  }
-  post_chain(first);
-  transport_.watch(*this);
+bool RcChannel::grow_heads() noexcept {
+  return heads_.try_to_grow(transport_.channel_count_, false);
 }
 
-bool RcChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept {
-  if (!make_room()) return false;
-  const size_t length = head.size() + body.length;
-  const auto fill = [&](std::byte* frame, size_t body_length) {
-    std::memcpy(frame, head.data(), head.size());
-    gather(frame + head.size(), body.parts, body.offset, body_length);
-  };
-  if (length <= inline_limit_) {
-    std::array<std::byte, Doorbell::max_inline> frame;
-    if (body.length != 0) fill(frame.data(), body.length);
-    send_inline({body.length != 0 ? frame.data() : head.data(), length}, cookie, options);
-    return true;
-  }
+void RcChannel::post_frame(Bytes frame, Cookie cookie, const SendOptions& options) noexcept {
+  options.invalidate ? post_inline(request_for(options), frame, cookie, options)
+                     : post_inline({IBV_WR_SEND}, frame, cookie, options);
+}
 
-  BouncePool::Buffer* buffer = take_buffer({});
-  if (buffer == nullptr) return false;
-  // Below this, a copy costs less than a second gather entry.
-  constexpr size_t shortest_gathered = 1024;
-  const bool gathers = body.key && body.length >= shortest_gathered;
-  fill(buffer->data, gathers ? 0 : body.length);
-  std::array<ibv_sge, 2> parts{part_at(buffer->data, gathers ? head.size() : length, buffer->key)};
-  if (gathers)
-    parts[1] = part_at(static_cast<std::byte*>(body.parts[0].iov_base) + body.offset, body.length, *body.key);
-  ibv_send_wr request;
-  describe_send(request, parts.data(), gathers ? 2 : 1, 0, options);
-  ring_.push(request, cookie, buffer, true);
-  post(request);
-  return true;
+void RcChannel::post_copied(BouncePool::Buffer& buffer, size_t length, Cookie cookie,
+                            const SendOptions& options) noexcept {
+  const bool more = options.more;
+  WorkRequest request = request_for(options);
+  record(request, cookie, &buffer, options.signalled || !frames_.has_plenty(), more);
+  ibv_sge part = part_at(buffer.data, length, buffer.key);
+  check(poster_.post(request, {&part, 1}, more));
+}
+
+void RcChannel::post_gathered(BouncePool::Buffer& buffer, size_t head_length, const ibv_sge& body,
+                              Cookie cookie, const SendOptions& options) noexcept {
+  FV_ASSERT(!options.invalidate);
+  const bool more = options.more;
+  WorkRequest request{IBV_WR_SEND};
+  record(request, cookie, &buffer, options.signalled || !heads_.has_plenty(), more);
+  std::array parts{part_at(buffer.data, head_length, buffer.key), body};
+  check(poster_.post(request, parts, more));
 }
 
 bool RcChannel::expose(RcBuffers& buffers) noexcept {
@@ -179,53 +131,54 @@ bool RcChannel::expose(RcBuffers& buffers) noexcept {
     if (!window) return true;
     const size_t part = buffers.bound_++;
     buffers.windows_[part] = *window;
-    ibv_mw* mw = (*window)->get();
-    const uint32_t key = ibv_inc_rkey(mw->rkey);
-    const iovec& bytes = buffers.parts_[part];
-    ibv_send_wr request{.opcode = IBV_WR_BIND_MW};
-    request.bind_mw = {mw,
-                       key,
-                       {buffers.pins[part].get(), reinterpret_cast<uintptr_t>(bytes.iov_base), bytes.iov_len,
-                        IBV_ACCESS_REMOTE_READ}};
+    WorkRequest bind{.opcode = IBV_WR_BIND_MW, .remote_key = ibv_inc_rkey((**window)->rkey)};
     // A fence waits for reads, and a read ends only when nothing before it can be sent again.
-    ibv_send_wr read;
-    ibv_sge nothing{};
-    const bool needs_fence = part == 0 && !is_idle() && transport_.domain_.device().quirks().repeats_binds;
-    if (needs_fence) {
-      request.send_flags = IBV_SEND_FENCE;
-      describe_send(read, &nothing, 0, 0, {});
-      read.opcode = IBV_WR_RDMA_READ;
-      read.wr.rdma = {};
-      read.next = &request;
-      ring_.push(read, {}, nullptr, false);
+    if (part == 0 && !is_idle() && transport_.domain_.device().quirks().repeats_binds) {
+      post_empty(IBV_WR_RDMA_READ, {.more = true});
+      bind.flags = IBV_SEND_FENCE;
     }
-    ring_.push(request, {}, nullptr, false);
-    post(needs_fence ? read : request);
-    // Drivers read the old key as they post, and leave this to us.
-    mw->rkey = key;
+    const iovec& bytes = buffers.parts_[part];
+    record(bind, {}, nullptr, false, true);
+    check(poster_.bind(bind, *(*window)->get(),
+                       {buffers.pins[part].get(), reinterpret_cast<uintptr_t>(bytes.iov_base), bytes.iov_len,
+                        IBV_ACCESS_REMOTE_READ}));
   }
   return true;
+}
+
+void RcChannel::post_empty(ibv_wr_opcode opcode, const SendOptions& options) noexcept {
+  WorkRequest request{opcode};
+  ibv_sge nothing{};
+  record(request, {}, nullptr, options.signalled, options.more);
+  check(poster_.post(request, {&nothing, 0}, options.more));
 }
 
 // An empty write or read, which the peer's NIC answers with no help from its process. A full ring needs none
 // to find a dead host, and it has one entry more for this.
 void RcChannel::ping() noexcept {
   if (ring_.size() > allowance_ || is_broken_) return;
-  ibv_send_wr request{.opcode = is_iwarp_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE};
-  ring_.push(request, {}, nullptr, true);
-  post(request);
+  post_empty(is_iwarp_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {.signalled = true});
 }
 
-void RcChannel::release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
-  if (buffer.sink) [[unlikely]] {
+void RcChannel::end_batch() noexcept {
+  // The batch was cut short, and what has been added cannot be signalled afterwards.
+  if (std::exchange(batch_, {}).owes_signal && !will_be_idle()) ping();
+  check(poster_.ring());
+}
+
+void RcChannel::finish_read(BouncePool::Buffer& buffer, bool succeeded) noexcept {
+  if (buffer.sink) {
     buffer.sink.reset();
     --transport_.open_sinks_;
     if (succeeded) transport_.keep_spare_for_sinks();
   }
-  const iovec& to = buffer.destination;
-  if (succeeded && to.iov_len != 0) std::memcpy(to.iov_base, buffer.data, to.iov_len);
-  transport_.bounce_pool_.release(buffer);
-  --bounce_buffers_;
+  const iovec to = std::exchange(buffer.destination, {});
+  if (succeeded) std::memcpy(to.iov_base, buffer.data, to.iov_len);
+}
+
+// On iWARP, only our own timer finds a dead host in time.
+void RcChannel::watch_over(int result) noexcept {
+  result != 0 ? mark_broken(result) : transport_.watch(*this);
 }
 
 void RcChannel::mark_broken(int result) noexcept {
@@ -240,7 +193,7 @@ void RcChannel::mark_broken(int result) noexcept {
 
 void RcChannel::close(int error) noexcept {
   if (state_ == State::closing) return;
-  doorbell_.ring();
+  transport_.flush();
   // Its completion tells which unsignalled requests had finished.
   if (!will_be_idle()) ping();
   // On iWARP, destroying an id blocks until its request has been answered, so that is put off.

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/assert.hpp"
+#include "base/copy_short.hpp"
 #include "base/intrusive.hpp"
+#include "transport/verbs/poster.hpp"
 #include "transport/verbs/queue_pair.hpp"
 #include "transport/verbs/rc_memory.hpp"
 #include "transport/verbs/rc_pools.hpp"
@@ -26,8 +28,6 @@ class SendRing {
     BouncePool::Buffer* buffer;
   };
 
-  static bool is_send(const ibv_wc& completion) noexcept { return (completion.wr_id & 1U) != 0; }
-
   void signal_all() noexcept { signal_interval_ = 1; }
   uint32_t size() const noexcept { return tail_ - head_; }
   bool empty() const noexcept { return head_ == tail_; }
@@ -36,11 +36,11 @@ class SendRing {
   bool ends_with_signal() const noexcept { return unsignalled_ == 0; }
 
   // Records a request that is about to be posted, and signals it if that is wanted or due.
-  [[gnu::always_inline]] void push(ibv_send_wr& request, Cookie cookie, BouncePool::Buffer* buffer,
+  [[gnu::always_inline]] void push(WorkRequest& request, Cookie cookie, BouncePool::Buffer* buffer,
                                    bool signalled) noexcept {
-    request.wr_id = 2 * uint64_t{tail_} + 1;
+    request.id = 2 * uint64_t{tail_} + 1;
     if (signalled || ++unsignalled_ == signal_interval_) {
-      request.send_flags |= IBV_SEND_SIGNALED;
+      request.flags |= IBV_SEND_SIGNALED;
       unsignalled_ = 0;
     }
     Entry& entry = entries_[tail_++ % entries_.size()];
@@ -51,11 +51,10 @@ class SendRing {
   }
 
   // How many requests a completion accounts for, its own included.
-  uint32_t finished_by(const ibv_wc& completion) const noexcept {
-    const uint32_t before = static_cast<uint32_t>(completion.wr_id / 2) - head_;
+  uint32_t finished_by(uint64_t id) const noexcept {
+    const uint32_t before = static_cast<uint32_t>(id / 2) - head_;
     return before < size() ? before + 1 : 0;
   }
-  bool is_oldest(const ibv_wc& completion) const noexcept { return completion.wr_id / 2 == head_; }
   const Entry& oldest() const noexcept { return entries_[head_ % entries_.size()]; }
   void pop() noexcept { ++head_; }
 
@@ -68,28 +67,11 @@ class SendRing {
   std::array<Entry, 128> entries_;
 };
 
-// Keeps back inline frames that another will follow at once, so that they go to the device in one chain.
-class Doorbell {
- public:
-  static constexpr size_t max_inline = 256;
-
-  bool is_pending() const noexcept { return count_ != 0; }
-  // Takes a copy of the request and of its bytes. False if there is no room.
-  bool defer(RcChannel& channel, const ibv_send_wr& request) noexcept;
-  // Posts what was kept back, with `request` after it.
-  void ring_with(RcChannel& channel, ibv_send_wr& request) noexcept;
-  void ring() noexcept;
-
- private:
-  struct Deferred {
-    ibv_send_wr request;
-    ibv_sge part;
-    std::array<std::byte, max_inline> bytes;
-  };
-
-  size_t count_ = 0;
-  RcChannel* channel_ = nullptr;
-  std::array<Deferred, 15> deferred_;
+// The requests that wait for a doorbell. They are all on one channel.
+struct Batch {
+  RcChannel* channel = nullptr;
+  // One of them is to be reported at once, so the last must be signalled.
+  bool owes_signal = false;
 };
 
 // Tags of the lists that RcTransport keeps channels on.
@@ -116,21 +98,50 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   bool has_room() const noexcept { return ring_.size() < allowance_; }
   bool make_ready() noexcept;
 
-  [[gnu::always_inline]] void send_inline(Bytes frame, Cookie cookie, const SendOptions& options) noexcept {
-    // One part, since bnxt_re garbles an inline send that has more.
-    ibv_sge part = part_at(frame.data(), frame.size(), 0);
-    ibv_send_wr request;
-    describe_send(request, &part, 1, IBV_SEND_INLINE, options);
-    ring_.push(request, cookie, nullptr, options.signalled);
-    if (!options.more || !doorbell_.defer(*this, request)) post(request);
+  [[gnu::always_inline]] void send_inline(Bytes head, Bytes payload, Cookie cookie,
+                                          const SendOptions& options) noexcept {
+    std::array<std::byte, Chain::max_inline> spare;
+    std::byte* const frame = poster_.inline_space(spare);
+    std::memcpy(frame, head.data(), head.size());
+    copy_short(frame + head.size(), payload.data(), payload.size());
+    post_inline(request_for(options), {frame, head.size() + payload.size()}, cookie, options);
   }
-  bool send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept;
+  [[gnu::always_inline]] bool send(Bytes head, const Body& body, Cookie cookie,
+                                   const SendOptions& options) noexcept {
+    // Below this, a copy costs less than a second gather entry.
+    constexpr size_t shortest_gathered = 1024;
+    if (!make_room()) [[unlikely]]
+      return false;
+    if (head.size() + body.length <= inline_limit_) {
+      std::array<std::byte, Chain::max_inline> spare;
+      std::byte* const frame = poster_.inline_space(spare);
+      fill(frame, head, body);
+      post_frame({frame, head.size() + body.length}, cookie, options);
+      return true;
+    }
+    if (body.key && body.length >= shortest_gathered && (heads_.has_free() || grow_heads())) {
+      BouncePool::Buffer& buffer = take_from(heads_);
+      copy_short(buffer.data, head.data(), head.size());
+      post_gathered(
+          buffer, head.size(),
+          part_at(static_cast<std::byte*>(body.parts[0].iov_base) + body.offset, body.length, *body.key),
+          cookie, options);
+      return true;
+    }
+    if (!frames_.has_free() && !find_buffer()) [[unlikely]]
+      return false;
+    BouncePool::Buffer& buffer = take_from(frames_);
+    fill(buffer.data, head, body);
+    post_copied(buffer, head.size() + body.length, cookie, options);
+    return true;
+  }
 
   bool takes_whole(const Rdma& rdma) const noexcept {
     return rdma.local.iov_len <= (rdma.local_key ? longest_rdma_ : rc_frame_size);
   }
   [[gnu::always_inline]] std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie,
                                                     const SendOptions& options) noexcept;
+  bool has_immediates() const noexcept { return !is_iwarp_; }
   bool expose(RcBuffers& buffers) noexcept;
 
   void ping() noexcept;
@@ -140,7 +151,6 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   [[gnu::cold]] void close(int error) noexcept;
 
  private:
-  friend class Doorbell;
   friend class RcConnector;
   friend class RcTransport;
 
@@ -152,34 +162,46 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
     bool is_probe;
   };
 
-  static ibv_sge part_at(const void* start, size_t length, uint32_t key) noexcept {
-    return {reinterpret_cast<uintptr_t>(start), static_cast<uint32_t>(length), key};
+  static WorkRequest request_for(const SendOptions& options) noexcept {
+    return {options.invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND, 0, 0, options.invalidate.value_or(0)};
   }
-  // The rest of a work request has no meaning for a send, and is too long to clear for each one.
-  [[gnu::always_inline]] static void describe_send(ibv_send_wr& request, ibv_sge* parts, int count,
-                                                   unsigned flags, const SendOptions& options) noexcept {
-    request.next = nullptr;
-    request.sg_list = parts;
-    request.num_sge = count;
-    request.opcode = options.invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
-    request.send_flags = flags;
-    if (options.invalidate) request.invalidate_rkey = *options.invalidate;
+  [[gnu::always_inline]] static void fill(std::byte* frame, Bytes head, const Body& body) noexcept {
+    copy_short(frame, head.data(), head.size());
+    gather(frame + head.size(), body.parts, body.offset, body.length);
   }
-  [[gnu::always_inline]] void post(ibv_send_wr& request) noexcept {
+  // The three ways in which a frame goes. Only a frame with no body ends a key, so a gathered one cannot.
+  void post_frame(Bytes frame, Cookie cookie, const SendOptions& options) noexcept;
+  void post_copied(BouncePool::Buffer& buffer, size_t length, Cookie cookie,
+                   const SendOptions& options) noexcept;
+  void post_gathered(BouncePool::Buffer& buffer, size_t head_length, const ibv_sge& body, Cookie cookie,
+                     const SendOptions& options) noexcept;
+  // Puts a request on the ring and in the batch, just before it is posted.
+  [[gnu::always_inline]] void record(WorkRequest& request, Cookie cookie, BouncePool::Buffer* buffer,
+                                     bool signalled, bool more) noexcept {
     FV_ASSERT(state_ == State::established);
-    if (doorbell_.is_pending()) [[unlikely]]
-      return doorbell_.ring_with(*this, request);
-    post_now(request);
+    if (batch_.channel != nullptr) [[unlikely]]
+      signalled |= take_over_batch();
+    if (more) batch_ = {this, std::exchange(signalled, false)};
+    ring_.push(request, cookie, buffer, signalled);
   }
-  [[gnu::always_inline]] void post_now(ibv_send_wr& first) noexcept {
-    is_iwarp_ ? post_with_acknowledgement(first) : post_chain(first);
+  [[gnu::always_inline]] void post_inline(WorkRequest request, Bytes bytes, Cookie cookie,
+                                          const SendOptions& options) noexcept {
+    record(request, cookie, nullptr, options.signalled, options.more);
+    check(poster_.post_inline(request, bytes, options.more));
   }
-  [[gnu::cold]] void post_with_acknowledgement(ibv_send_wr& first) noexcept;
-  [[gnu::always_inline]] void post_chain(ibv_send_wr& first) noexcept {
-    ibv_send_wr* refused;
-    if (const int result = ibv_post_send(qp_.get(), &first, &refused); result != 0) [[unlikely]]
-      mark_broken(result);
+  void post_empty(ibv_wr_opcode opcode, const SendOptions& options) noexcept;
+  [[gnu::always_inline]] void check(int result) noexcept {
+    if (result != 0 || is_iwarp_) [[unlikely]]
+      watch_over(result);
   }
+  [[gnu::cold]] void watch_over(int result) noexcept;
+  // Ends another channel's batch. For this channel's own, returns whether it owes a signal.
+  bool take_over_batch() noexcept {
+    if (batch_.channel == this) return std::exchange(batch_, {}).owes_signal;
+    batch_.channel->end_batch();
+    return false;
+  }
+  void end_batch() noexcept;
   [[gnu::cold]] void mark_broken(int result) noexcept;
 
   bool make_room(uint32_t requests = 1) noexcept {
@@ -188,16 +210,29 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   bool borrow_room() noexcept;
   void return_room() noexcept;
   bool find_buffer() noexcept;
+  [[gnu::cold]] bool grow_heads() noexcept;
+  BouncePool::Buffer& take_from(BouncePool& pool) noexcept {
+    ++bounce_buffers_;
+    return pool.take();
+  }
   BouncePool::Buffer* take_buffer(const iovec& destination) noexcept;
   bool open_sink(BouncePool::Buffer& buffer) noexcept;
   // Takes the oldest request off the ring.
-  Cookie retire(bool succeeded) noexcept {
-    const auto [cookie, buffer] = ring_.oldest();
+  [[gnu::always_inline]] Cookie retire(bool succeeded) noexcept {
+    const SendRing::Entry& entry = ring_.oldest();
+    const Cookie cookie{entry.cookie.pointer, entry.cookie.flags};
+    BouncePool::Buffer* const buffer = entry.buffer;
     ring_.pop();
     if (buffer != nullptr) release(*buffer, succeeded);
     return cookie;
   }
-  void release(BouncePool::Buffer& buffer, bool succeeded) noexcept;
+  void release(BouncePool::Buffer& buffer, bool succeeded) noexcept {
+    if (buffer.destination.iov_len != 0) [[unlikely]]
+      finish_read(buffer, succeeded);
+    buffer.pool->release(buffer);
+    --bounce_buffers_;
+  }
+  void finish_read(BouncePool::Buffer& buffer, bool succeeded) noexcept;
   void destroy_queue_pair() noexcept;
   void disconnect() noexcept;
   void end_probe() noexcept;
@@ -222,7 +257,10 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   size_t reserved_ = 0;
 
   RcTransport& transport_;
-  Doorbell& doorbell_;
+  Batch& batch_;
+  BouncePool& frames_;
+  BouncePool& heads_;
+  Poster poster_;
   CqShard* shard_ = nullptr;
   ReceivePool* pool_ = nullptr;
   std::unique_ptr<ReceivePool> own_pool_;
@@ -230,7 +268,6 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   CmId id_;
   QueuePair qp_;
   Windows windows_;
-  Range peer_scratch_byte_{};
 
   // Ticks without a sign of life, or since closing began.
   unsigned silent_ticks_ = 0;
@@ -253,22 +290,27 @@ inline std::optional<size_t> RcChannel::rdma(const Rdma& rdma, Cookie cookie,
                                              const SendOptions& options) noexcept {
   if (!make_room()) return std::nullopt;
   const size_t length = std::min(rdma.local.iov_len, rdma.local_key ? longest_rdma_ : rc_frame_size);
-  const bool is_inline = rdma.writes && length <= inline_limit_;
+  const ibv_wr_opcode writing = rdma.immediate ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
+  WorkRequest request{rdma.writes ? writing : IBV_WR_RDMA_READ,
+                      0,
+                      0,
+                      rdma.immediate.value_or(0),
+                      rdma.remote_key,
+                      rdma.address};
+  if (rdma.writes && length != 0 && length <= inline_limit_) {
+    post_inline(request, {static_cast<const std::byte*>(rdma.local.iov_base), length}, cookie, options);
+    return length;
+  }
   ibv_sge part = part_at(rdma.local.iov_base, length, rdma.local_key.value_or(0));
   BouncePool::Buffer* buffer = nullptr;
-  if (!is_inline && !rdma.local_key && length != 0) {
+  if (!rdma.local_key && length != 0) {
     buffer = take_buffer({rdma.local.iov_base, rdma.writes ? 0 : length});
     if (buffer == nullptr) return std::nullopt;
     if (rdma.writes) std::memcpy(buffer->data, rdma.local.iov_base, length);
     part = part_at(buffer->data, length, buffer->sink ? buffer->sink.get()->lkey : buffer->key);
   }
-  ibv_send_wr request;
-  // Some devices take a part of no bytes to mean 2 GiB, and irdma looks at the first even if there is none.
-  describe_send(request, &part, length != 0 ? 1 : 0, is_inline ? IBV_SEND_INLINE : 0, {});
-  request.opcode = rdma.writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-  request.wr.rdma = {rdma.address, rdma.remote_key};
-  ring_.push(request, cookie, buffer, options.signalled || !is_inline);
-  post(request);
+  record(request, cookie, buffer, options.signalled || buffer != nullptr || !rdma.writes, options.more);
+  check(poster_.post(request, {&part, length != 0 ? 1U : 0U}, options.more));
   return length;
 }
 

@@ -105,7 +105,11 @@ Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t pre
 Status RcConnector::take_scratch_byte(RcChannel& channel, Bytes message) noexcept {
   if (!channel.is_iwarp_) return {};
   if (message.size() < sizeof(Greeting::bytes) + sizeof(Range)) return fail(EPROTO);
-  std::memcpy(&channel.peer_scratch_byte_, &message[sizeof(Greeting::bytes)], sizeof(Range));
+  Range theirs;
+  std::memcpy(&theirs, &message[sizeof(Greeting::bytes)], sizeof theirs);
+  const memory::PinnedBlock& ours = channel.transport_.scratch_byte_;
+  channel.poster_.acknowledge_with(
+      {part_at(ours.data(), 1, ours.lkey()), theirs.address, static_cast<uint32_t>(theirs.key)});
   return {};
 }
 
@@ -246,7 +250,7 @@ Result<bool> RcConnector::send_probe(RcChannel& channel) noexcept {
   if (channel.is_iwarp_) {
     ibv_cq* cq = channel.shard_->cq.get();
     ibv_qp_cap capacity{1, 1, 1, 1, 0};
-    FV_TRY(channel.probe_qp_.create(domain_, cq, cq, nullptr, capacity));
+    FV_TRY(channel.probe_qp_.create(transport_.thread_domain_, cq, cq, nullptr, capacity));
     FV_TRY(channel.probe_qp_.initialize(channel.probe_));
     nobody.qp_num = channel.probe_qp_.get()->qp_num;
   }

@@ -82,7 +82,7 @@ class RcMemory {
     return descriptor == nullptr || core::Mr::of(descriptor)->make_current();
   }
   // For a usable descriptor.
-  static LocalKey key_of(void* descriptor, const iovec& part, Use use) noexcept {
+  [[gnu::always_inline]] static LocalKey key_of(void* descriptor, const iovec& part, Use use) noexcept {
     constexpr std::array<int, 3> access_for{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND};
     const core::Mr* region = core::Mr::of(descriptor);
     const bool serves = region != nullptr && (use != Use::write || region->takes_reads()) &&

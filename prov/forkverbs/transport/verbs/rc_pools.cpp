@@ -8,9 +8,8 @@ namespace {
 
 constexpr Milliseconds pause_after_failure = 100;
 
-Result<memory::PinnedBlock> pin_frames(core::Domain& domain, size_t frames) noexcept {
-  return memory::Cache::making_room(
-      [&] { return memory::PinnedBlock::create(domain.pd(), frames * rc_frame_size); });
+Result<memory::PinnedBlock> pin(core::Domain& domain, size_t bytes) noexcept {
+  return memory::Cache::making_room([&] { return memory::PinnedBlock::create(domain.pd(), bytes); });
 }
 
 Status explained(Status status, size_t frames) noexcept {
@@ -20,14 +19,14 @@ Status explained(Status status, size_t frames) noexcept {
 
 }  // namespace
 
-Status ReceivePool::create_shared() noexcept {
+Status ReceivePool::create_shared(const ThreadDomain& owner) noexcept {
   const auto device_limit = static_cast<size_t>(domain_.device().limits().max_srq_wr);
   capacity_ = std::clamp(device_limit / block_slots * block_slots, block_slots, max_slots);
   ibv_srq_init_attr attributes{.srq_context = &marks_,
                                .attr = {.max_wr = static_cast<uint32_t>(capacity_), .max_sge = 1}};
-  FV_TRY_ASSIGN(srq_, verbs::Srq::make("create a shared receive queue", [&] {
-                  return ibv_create_srq(domain_.pd().for_queues(), &attributes);
-                }));
+  FV_TRY_ASSIGN(srq_, verbs::Srq::make("create a shared receive queue",
+                                       [&] { return ibv_create_srq(owner.pd(), &attributes); }));
+  if (owner.interface() == Interface::direct) FV_TRY(direct_.emplace().open(srq()));
   return explained(provide(std::min(capacity_, 2 * block_slots)), block_slots);
 }
 
@@ -39,7 +38,7 @@ void ReceivePool::use_queue_of(const QueuePair& qp) noexcept {
 
 Status ReceivePool::add_block(size_t slots) {
   memory::PinnedBlock memory;
-  FV_TRY_ASSIGN(memory, pin_frames(domain_, slots));
+  FV_TRY_ASSIGN(memory, pin(domain_, slots * rc_frame_size));
   Block& block = blocks_.emplace_front(Block{std::move(memory), std::vector<Slot>(slots)});
   auto address = reinterpret_cast<uintptr_t>(block.memory.data());
   for (Slot& slot : block.slots) {
@@ -74,16 +73,17 @@ bool ReceivePool::reserve(size_t count, size_t left_over) noexcept {
   return true;
 }
 
+ibv_recv_wr* ReceivePool::hand_over(ibv_recv_wr* first) noexcept {
+  if (direct_) return direct_->post(first);
+  ibv_recv_wr* refused = first;
+  if (srq_) return ibv_post_srq_recv(srq(), first, &refused) == 0 ? nullptr : refused;
+  return *own_queue_ && ibv_post_recv(own_queue_->get(), first, &refused) == 0 ? nullptr : refused;
+}
+
 void ReceivePool::post() noexcept {
-  ibv_recv_wr* refused = unposted_;
-  if (srq_ ? ibv_post_srq_recv(srq(), unposted_, &refused) == 0
-           : *own_queue_ && ibv_post_recv(own_queue_->get(), unposted_, &refused) == 0) [[likely]] {
-    posted_since_audit_ += std::exchange(unposted_count_, 0);
-    unposted_ = nullptr;
-  } else {
-    // The next release tries these again.
-    unposted_ = refused;
-  }
+  // The next release tries again with those that are refused.
+  unposted_ = hand_over(unposted_);
+  if (unposted_ == nullptr) posted_since_audit_ += std::exchange(unposted_count_, 0);
 }
 
 void ReceivePool::remove_channel(size_t reserved) noexcept {
@@ -106,7 +106,7 @@ Status BouncePool::create() noexcept {
 
 Status BouncePool::grow() noexcept {
   memory::PinnedBlock memory;
-  FV_TRY_ASSIGN(memory, pin_frames(domain_, block_buffers));
+  FV_TRY_ASSIGN(memory, pin(domain_, block_buffers * buffer_size_));
   FV_TRY(catching([&]() -> Status {
     blocks_.emplace_front().memory = std::move(memory);
     return {};
@@ -114,7 +114,7 @@ Status BouncePool::grow() noexcept {
   Block& block = blocks_.front();
   std::byte* data = block.memory.data();
   for (Buffer& buffer : block.buffers) {
-    buffer = {.data = std::exchange(data, data + rc_frame_size), .key = block.memory.lkey()};
+    buffer = {.data = std::exchange(data, data + buffer_size_), .key = block.memory.lkey(), .pool = this};
     release(buffer);
   }
   buffer_count_ += block_buffers;

@@ -8,18 +8,20 @@
 #include "base/clock.hpp"
 #include "core/domain.hpp"
 #include "memory/pinned_block.hpp"
+#include "transport/mlx5/receive_queue.hpp"
 #include "transport/verbs/queue_pair.hpp"
 
 // The pinned buffers that an endpoint's channels share. Their bookkeeping is outside them, since a child
 // reads the buffers themselves as zeros.
 namespace forkverbs::transport {
 
-// The longest frame: 8 KiB of payload, and room for any head.
-inline constexpr size_t rc_frame_size = 8192 + 128;
+// The longest head, and the longest frame.
+inline constexpr size_t rc_head_size = 128;
+inline constexpr size_t rc_frame_size = rc_head_size + 8192;
 
 // A receive queue that always has a buffer posted for each that its channels have reserved. It is a shared
 // receive queue where the device has those, and otherwise the own queue of one channel.
-class ReceivePool {
+class alignas(cache_line) ReceivePool {
  public:
   static constexpr size_t max_slots = 2048;
   // A buffer cannot be taken back from a channel's own queue, so an idle peer may keep this many.
@@ -41,16 +43,15 @@ class ReceivePool {
   };
 
   explicit ReceivePool(core::Domain& domain) noexcept : domain_{domain} {}
-  Status create_shared() noexcept;
+  Status create_shared(const ThreadDomain& owner) noexcept;
   // The queue pair is past the reset state.
   void use_queue_of(const QueuePair& qp) noexcept;
   ibv_srq* srq() const noexcept { return srq_.get(); }
+  mlx5::SharedReceiveQueue& direct() noexcept { return *direct_; }
   const verbs::AsyncMarks& marks() const noexcept { return marks_; }
 
   // A slot's address is its work request's id, which is therefore even.
-  static Slot& slot_of(const ibv_wc& completion) noexcept {
-    return *reinterpret_cast<Slot*>(completion.wr_id);
-  }
+  static Slot& slot_of(uint64_t id) noexcept { return *reinterpret_cast<Slot*>(id); }
 
   // Each channel needs a few slots for good, and the busy ones must be able to reserve more.
   bool takes_channels() const noexcept {
@@ -71,6 +72,8 @@ class ReceivePool {
     std::vector<Slot> slots;
   };
 
+  // Returns the first request that the device refused, or null.
+  ibv_recv_wr* hand_over(ibv_recv_wr* first) noexcept;
   void post() noexcept;
   // May throw std::bad_alloc.
   Status add_block(size_t slots);
@@ -91,10 +94,11 @@ class ReceivePool {
   std::forward_list<Block> blocks_;
   verbs::AsyncMarks marks_;
   verbs::Srq srq_;
+  std::optional<mlx5::SharedReceiveQueue> direct_;
   const QueuePair* own_queue_ = nullptr;
 };
 
-// Buffers for what is too long to go inline, and is not registered.
+// Buffers of one size, for what is too long to go inline and is not registered.
 class BouncePool {
  public:
   struct Buffer {
@@ -104,19 +108,29 @@ class BouncePool {
     iovec destination;
     // On iWARP, the right by which the answer to that read lands here.
     memory::Lease sink;
+    BouncePool* pool;
     Buffer* next;
   };
 
-  explicit BouncePool(core::Domain& domain) noexcept : domain_{domain} {}
+  BouncePool(core::Domain& domain, size_t buffer_size) noexcept
+      : buffer_size_{buffer_size}, domain_{domain} {}
   // Pins the first buffers now, so that sending works even if no more can be pinned.
   Status create() noexcept;
 
   bool has_free() const noexcept { return free_ != nullptr; }
+  // Whether a request may keep its buffer until some later one is signalled. Half the pool is never kept so.
+  bool has_plenty() const noexcept { return 2 * free_count_ > buffer_count_; }
   // `channels` sets how far the pool may grow, except for a channel's first buffer: peers that take
   // nothing for a while must not stop the sends to others.
   [[gnu::cold]] bool try_to_grow(size_t channels, bool is_first) noexcept;
-  Buffer& take() noexcept { return *std::exchange(free_, free_->next); }
-  void release(Buffer& buffer) noexcept { buffer.next = std::exchange(free_, &buffer); }
+  Buffer& take() noexcept {
+    --free_count_;
+    return *std::exchange(free_, free_->next);
+  }
+  void release(Buffer& buffer) noexcept {
+    ++free_count_;
+    buffer.next = std::exchange(free_, &buffer);
+  }
 
  private:
   static constexpr size_t block_buffers = 32;
@@ -128,7 +142,9 @@ class BouncePool {
   Status grow() noexcept;
 
   Buffer* free_ = nullptr;
+  size_t free_count_ = 0;
   size_t buffer_count_ = 0;
+  size_t buffer_size_;
   Milliseconds next_try_ = 0;
   core::Domain& domain_;
   std::forward_list<Block> blocks_;

@@ -23,8 +23,9 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   // iWARP never retries a send, and a queue pair that fails can take a shared receive with it.
   const verbs::Device& device = domain_.device();
   shares_receives_ = device.limits().max_srq > 0 && !device.is_iwarp();
+  thread_domain_.open(settings.mlx5_direct != 0 && shares_receives_ ? Interface::direct
+                                                                    : Interface::extended);
   FV_TRY(catching([this] { return add_shard(first_cq_entries); }));
-  first_cq_ = shards_.front().cq.get();
   FV_TRY(bounce_pool_.create());
   if (device.is_iwarp()) {
     constexpr int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
@@ -52,14 +53,14 @@ Result<uint64_t> RcTransport::random() noexcept {
 
 Status RcTransport::add_shard(size_t entries) {
   std::list<CqShard> added(1);
-  FV_TRY(added.front().cq.create(domain_, entries, true));
+  FV_TRY(added.front().cq.create(thread_domain_, entries, true));
   if (shares_receives_) FV_TRY(pool_with_room(added.front()));
   if (!make_room_for_channel(added.front()))
     return verbs::report_failure("create a completion queue", ENOSPC);
   FV_TRY(descriptors_.add(added.front().cq.fd()));
   // A thread may be asleep already.
   if (!shards_.empty()) added.front().cq.arm();
-  has_rare_chores_ |= !shards_.empty();
+  (shards_.empty() ? first_shard_ : shards_.back().next) = &added.front();
   shards_.splice(shards_.end(), added);
   return {};
 }
@@ -68,7 +69,7 @@ Result<ReceivePool*> RcTransport::pool_with_room(CqShard& shard) {
   const auto found = std::ranges::find_if(shard.pools, &ReceivePool::takes_channels);
   if (found != shard.pools.end()) return &*found;
   std::list<ReceivePool> added;
-  FV_TRY(added.emplace_back(domain_).create_shared());
+  FV_TRY(added.emplace_back(domain_).create_shared(thread_domain_));
   shard.pools.splice(shard.pools.begin(), added);
   return &shard.pools.front();
 }
@@ -112,29 +113,19 @@ Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
       .max_recv_sge = shares_receives_ ? 0U : 1U,
       .max_inline_data = static_cast<uint32_t>(std::min(settings.inline_size, longest_inline))};
   ibv_cq* cq = channel.shard_->cq.get();
-  FV_TRY(channel.qp_.create(domain_, cq, cq, channel.pool_->srq(), capacity));
+  FV_TRY(channel.qp_.create(thread_domain_, cq, cq, channel.pool_->srq(), capacity));
   channel.qp_number_ = channel.qp_.get()->qp_num;
   // The number's last owner may still have completions in the CQ. The next try will be later than those.
   if (channel_of(channel.qp_number_) != nullptr) return fail(FI_EADDRINUSE);
   by_number_.make_room(channel_count_, [](const RcChannel& each) { return each.qp_number_; });
   by_number_.bucket(channel.qp_number_).push_back(channel);
+  channel.poster_.open(channel.qp_.get(), thread_domain_.interface());
+  if (thread_domain_.interface() == Interface::direct)
+    FV_TRY(channel.poster_.direct().open(channel.qp_.get(), thread_domain_.blue_flame(),
+                                         channel.pool_->direct()));
   if (channel.is_iwarp_ || domain_.device().quirks().flushes_finished_sends) channel.ring_.signal_all();
-  channel.inline_limit_ = std::min<uint32_t>(capacity.max_inline_data, Doorbell::max_inline);
+  channel.inline_limit_ = std::min<uint32_t>(capacity.max_inline_data, Chain::max_inline);
   return shares_receives_ ? Status{} : channel.qp_.initialize(channel.id_);
-}
-
-int RcTransport::poll_later_shards() noexcept {
-  int most = 0;
-  for (auto shard = std::next(shards_.begin()); shard != shards_.end() && stuck_at_ == nullptr; ++shard) {
-    const int count = ibv_poll_cq(shard->cq.get(), batch_size, batch_.data());
-    if (count < 0) break_down(FI_EIO);
-    if (count <= 0) continue;
-    most = std::max(most, count);
-    stuck_at_ = batch_.data();
-    stuck_end_ = stuck_at_ + count;
-    resume();
-  }
-  return most;
 }
 
 size_t RcTransport::polls_to_drain() const noexcept {
@@ -144,34 +135,76 @@ size_t RcTransport::polls_to_drain() const noexcept {
 }
 
 // A busy server may never find its CQs empty, and on irdma a short poll does not show that they are.
-bool RcTransport::has_drained(int most_handled) noexcept {
-  if (stuck_at_ != nullptr) return most_handled < batch_size;
+bool RcTransport::has_drained() noexcept {
+  const bool was_full = std::exchange(may_hold_more_, false);
+  if (stuck_at_ != nullptr) return true;
   const bool may_stop_short = !closing_.empty() && domain_.device().quirks().polls_stop_at_flush;
-  if (most_handled == batch_size ? ++full_polls_ < polls_to_drain()
-                                 : may_stop_short && ++short_polls_ <= 2 * channel_count_)
+  if (was_full ? ++full_polls_ < polls_to_drain() : may_stop_short && ++short_polls_ <= 2 * channel_count_)
     return false;
   full_polls_ = short_polls_ = 0;
   return true;
 }
 
-int RcTransport::resume() noexcept {
-  for (const ibv_wc* next = std::exchange(stuck_at_, nullptr); next != stuck_end_; ++next) {
-    if (!handle(*events_, next, stuck_end_)) return 0;
+int RcTransport::finish_direct_poll(mlx5::CompletionQueue& cq, int most) noexcept {
+  int copied = 0;
+  for (const mlx5_cqe64* entry = nullptr; copied < most && (entry = cq.peek()) != nullptr; cq.pop()) {
+    const mlx5::Completion completion{*entry};
+    if (RcChannel* channel = channel_of(completion.qp_number()))
+      completion.translate(channel->poster_.direct(), batch_[copied++]);
   }
-  return batch_size;
+  cq.release();
+  return copied;
+}
+
+void RcTransport::handle_all(const ibv_wc* first, const ibv_wc* end) noexcept {
+  // A poll that goes on from where it was stuck has not looked at its CQ.
+  may_hold_more_ |= std::exchange(stuck_at_, nullptr) != nullptr;
+  for (; first != end; ++first) {
+    if (handle(*first)) continue;
+    stuck_at_ = first;
+    stuck_end_ = end;
+    schedule_tick();
+    return;
+  }
+}
+
+bool RcTransport::handle(const ibv_wc& completion) noexcept {
+  RcChannel* channel = channel_of(completion.qp_num);
+  if (completion.status != IBV_WC_SUCCESS || channel == nullptr) {
+    handle_failure(channel, completion);
+    return true;
+  }
+  if (verbs::is_send(completion.wr_id)) {
+    for (uint32_t count = channel->ring_.finished_by(completion.wr_id); count != 0; --count)
+      events_->on_sent(channel->retire(true), 0, 0);
+    if (channel->needs_attention_ || !starved_.empty()) offer_room(channel);
+    return true;
+  }
+  // The peer's first frame can come before the connection manager's last event.
+  if (channel->state_ == State::accepting) connector_.establish(*channel);
+  // On iWARP it can even come before the answer to our request, which says how to read it.
+  if (!channel->is_answered_) connector_.handle_events();
+  if (!channel->is_answered_) return false;
+  ReceivePool::Slot& slot = ReceivePool::slot_of(completion.wr_id);
+  const bool was_taken =
+      completion.opcode == IBV_WC_RECV
+          ? events_->on_frame(*channel, {slot.data(), completion.byte_len}, invalidated_key(completion))
+          : events_->on_written(*channel, be32toh(completion.imm_data), completion.byte_len);
+  if (was_taken) slot.release();
+  return was_taken;
 }
 
 void RcTransport::handle_failure(RcChannel* channel, const ibv_wc& completion) noexcept {
-  const bool is_send = SendRing::is_send(completion);
+  const bool is_send = verbs::is_send(completion.wr_id);
   // A channel's own slots go with it.
-  if (!is_send && shares_receives_) ReceivePool::slot_of(completion).release();
+  if (!is_send && shares_receives_) ReceivePool::slot_of(completion.wr_id).release();
   // A refused request flushes the channel's own receives, but only its event says why.
   if (channel == nullptr || !channel->is_answered_) return;
   const int cause = error_of(completion.status);
   if (!is_send) return connector_.report(*channel, {cause == FI_ETRUNC ? EPROTO : FI_ECONNRESET});
   connector_.report(*channel, {cause == FI_ETIMEDOUT ? cause : FI_ECONNRESET});
   // Requests before this one had arrived, unless the device never got them all, or does not wait for that.
-  for (uint32_t count = channel->ring_.finished_by(completion); count != 0; --count) {
+  for (uint32_t count = channel->ring_.finished_by(completion.wr_id); count != 0; --count) {
     const bool succeeded = count > 1 && !channel->is_broken_ && !channel->is_iwarp_;
     const int error = count > 1 || completion.status == IBV_WC_WR_FLUSH_ERR ? channel->error_ : cause;
     events_->on_sent(channel->retire(succeeded), succeeded ? 0 : error, succeeded ? 0 : completion.status);
@@ -204,9 +237,8 @@ void RcTransport::watch(RcChannel& channel) noexcept {
 }
 
 void RcTransport::begin_closing(RcChannel& channel) noexcept {
+  last_number_ = UINT32_MAX;
   closing_.push_back(channel);
-  has_rare_chores_ = true;
-  until_chores_ = 1;
   watch(channel);
 }
 
@@ -246,6 +278,9 @@ void RcTransport::finish_closing(RcChannel& channel) noexcept {
 }
 
 void RcTransport::drop_all(int error) noexcept {
+  if (domain_.is_current()) flush();
+  open_batch_ = {};
+  last_number_ = UINT32_MAX;
   // All stop before the owner hears of any, so that it posts nothing more.
   const auto stop = [&](RcChannel& channel) {
     // A bind that has yet to run would leave a window behind.
@@ -259,21 +294,14 @@ void RcTransport::drop_all(int error) noexcept {
   while (!closing_.empty()) finish_closing(closing_.front());
 }
 
-void RcTransport::do_chores(int handled) noexcept {
-  // Under sustained traffic, the clock is read once in so many polls.
-  constexpr unsigned polls_per_clock_read = 32;
-  until_chores_ = polls_per_clock_read;
-  if (has_rare_chores_) [[unlikely]]
-    do_rare_chores(handled);
-  // At most once for each step of the coarse clock.
-  if (coarse_time().tv_nsec != checked_at_ns_) [[unlikely]]
-    check_events();
-}
-
-void RcTransport::do_rare_chores(int handled) noexcept {
-  if (has_drained(std::max(handled, poll_later_shards()))) advance_closing();
-  has_rare_chores_ = !closing_.empty() || shards_.size() > 1;
-  until_chores_ = 1;
+// Events are looked for at most once for each step of the coarse clock. A caller that polls faster than that
+// reads the clock once in a few polls, and a slower one at every poll.
+void RcTransport::do_chores() noexcept {
+  constexpr unsigned polls_per_clock_read = 8;
+  const bool is_due = coarse_time().tv_nsec != checked_at_ns_;
+  until_chores_ = is_due || !closing_.empty() ? 1 : polls_per_clock_read;
+  if (!closing_.empty() && has_drained()) advance_closing();
+  if (is_due) check_events();
 }
 
 void RcTransport::check_events() noexcept {

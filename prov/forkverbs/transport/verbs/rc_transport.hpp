@@ -10,10 +10,11 @@
 namespace forkverbs::transport {
 
 // A hardware CQ that has room for all that its channels and its shared receive queues can complete.
-struct CqShard {
+struct alignas(cache_line) CqShard {
   HardwareCq cq;
   std::list<ReceivePool> pools;
   size_t channels = 0;
+  CqShard* next = nullptr;
 };
 
 // The transport over RC queue pairs. An endpoint's channels share one hardware CQ, for as long as the device
@@ -43,29 +44,15 @@ class RcTransport {
   static Milliseconds now() noexcept { return coarse_now(); }
 
   [[gnu::always_inline]] void flush() noexcept {
-    if (doorbell_.is_pending()) [[unlikely]]
-      doorbell_.ring();
+    if (open_batch_.channel != nullptr) [[unlikely]]
+      open_batch_.channel->end_batch();
   }
 
+  // These two are in rc_poll.hpp.
   template <class Handler>
-  [[gnu::always_inline]] void progress(Handler& handler) noexcept {
-    flush();
-    const int handled = poll(handler);
-    if (--until_chores_ == 0 || handled == 0) [[unlikely]]
-      do_chores(handled);
-  }
-
-  template <class Handler>
-  void prepare_to_sleep(Handler& handler) noexcept {
-    doorbell_.ring();
-    check_events();
-    for (CqShard& shard : shards_) shard.cq.arm();
-    // Whatever comes after arming wakes the sleeper, so there is no need to chase a busy queue.
-    for (size_t left = polls_to_drain(); left != 0; --left) {
-      const int handled = poll(handler);
-      if (has_drained(std::max(handled, poll_later_shards())) && !advance_closing()) break;
-    }
-  }
+  [[gnu::always_inline]] void progress(Handler& handler) noexcept;
+  template <class Poll>
+  void prepare_to_sleep(Poll poll_once) noexcept;
   // Readable when there is work, after prepare_to_sleep().
   int fd() const noexcept { return descriptors_.fd(); }
   void sleep(int timeout_ms) const { descriptors_.sleep(timeout_ms); }
@@ -89,84 +76,48 @@ class RcTransport {
     return nullptr;
   }
 
-  // The number of completions handled. Fewer than a batch means that the CQ is empty, or that we are stuck.
-  template <class Handler>
-  [[gnu::always_inline]] int poll(Handler& handler) noexcept {
-    using Owner = typename Handler::Owner;
-    if (stuck_at_ != nullptr) [[unlikely]]
-      return resume();
-    const int count = ibv_poll_cq(first_cq_, batch_size, batch_.data());
-    if (count <= 0) {
-      if (count < 0) [[unlikely]]
-        break_down(FI_EIO);
-      return 0;
-    }
-    const ibv_wc* next = batch_.data();
-    const ibv_wc* const end = next + count;
-    do {
-      if (handler.has_room() && handle_fast(*next, handler)) [[likely]]
-        continue;
-      if (!handle(static_cast<Owner&>(*events_), next, end)) [[unlikely]]
-        return 0;
-      handler.after_slow_path();
-    } while (++next != end);
-    return count;
+  // Null unless the channel is established.
+  [[gnu::always_inline]] RcChannel* established(uint32_t qp_number) noexcept {
+    if (qp_number == last_number_) [[likely]]
+      return last_channel_;
+    RcChannel* channel = channel_of(qp_number);
+    if (channel == nullptr || channel->state_ != State::established) [[unlikely]]
+      return nullptr;
+    last_number_ = qp_number;
+    return last_channel_ = channel;
   }
 
-  // Changes nothing unless it succeeds.
-  template <class Handler>
-  [[gnu::always_inline]] bool handle_fast(const ibv_wc& completion, Handler& handler) noexcept {
-    RcChannel* channel = channel_of(completion.qp_num);
-    if (completion.status != IBV_WC_SUCCESS || channel == nullptr) [[unlikely]]
-      return false;
-    if (SendRing::is_send(completion)) {
-      SendRing& ring = channel->ring_;
-      if (channel->needs_attention_ || !ring.is_oldest(completion) || ring.oldest().buffer != nullptr ||
-          !handler.on_sent(ring.oldest().cookie)) [[unlikely]]
-        return false;
-      ring.pop();
+  // Counts a completion against what is left of a batch.
+  [[gnu::always_inline]] bool has_room_after(int& left) noexcept {
+    if (--left != 0) [[likely]]
       return true;
-    }
-    if (completion.opcode != IBV_WC_RECV ||
-        !handler.on_frame(*channel, {ReceivePool::slot_of(completion).data(), completion.byte_len}))
-        [[unlikely]]
-      return false;
-    ReceivePool::slot_of(completion).release();
-    return true;
+    may_hold_more_ = true;
+    return false;
   }
 
-  // False if the completion has to wait for memory, and those after it with it.
-  template <class Owner>
-  [[gnu::noinline]] bool handle(Owner& owner, const ibv_wc* completion, const ibv_wc* end) noexcept {
-    RcChannel* channel = channel_of(completion->qp_num);
-    if (completion->status != IBV_WC_SUCCESS || channel == nullptr) [[unlikely]] {
-      handle_failure(channel, *completion);
-    } else if (SendRing::is_send(*completion)) {
-      for (uint32_t count = channel->ring_.finished_by(*completion); count != 0; --count) {
-        const Cookie cookie = channel->retire(true);
-        if (cookie.pointer != nullptr || cookie.flags != 0) owner.on_sent(cookie, 0, 0);
-      }
-      if (channel->needs_attention_ || !starved_.empty()) offer_room(channel);
-    } else {
-      // The peer's first frame can come before the connection manager's last event.
-      if (channel->state_ == State::accepting) [[unlikely]]
-        connector_.establish(*channel);
-      // On iWARP it can even come before the answer to our request, which says how to read it.
-      if (!channel->is_answered_) [[unlikely]]
-        connector_.handle_events();
-      ReceivePool::Slot& slot = ReceivePool::slot_of(*completion);
-      const size_t length = completion->opcode == IBV_WC_RECV ? completion->byte_len : 0;
-      if (!channel->is_answered_ ||
-          !owner.on_frame(*channel, {slot.data(), length}, invalidated_key(*completion))) [[unlikely]] {
-        stuck_at_ = completion;
-        stuck_end_ = end;
-        schedule_tick();
-        return false;
-      }
-      slot.release();
-    }
-    return true;
-  }
+  // Each handles at most a batch.
+  template <class Handler>
+  [[gnu::always_inline]] void poll(HardwareCq& cq, Handler& handler) noexcept;
+  template <class Handler>
+  [[gnu::always_inline]] void poll_extended(ibv_cq_ex* cq, Handler& handler) noexcept;
+  template <class Handler>
+  [[gnu::always_inline]] void poll_direct(mlx5::CompletionQueue& cq, Handler& handler) noexcept;
+  // As finish_poll(), into the batch.
+  int finish_direct_poll(mlx5::CompletionQueue& cq, int most) noexcept;
+
+  template <class Handler>
+  [[gnu::always_inline]] void handle_sent(RcChannel& channel, uint64_t id, Handler& handler) noexcept;
+  // False if the frame has to wait for memory, and all completions after it with it.
+  template <class Handler, class Invalidated>
+  [[gnu::always_inline]] bool handle_frame(RcChannel& channel, Bytes frame, Handler& handler,
+                                           Invalidated invalidated) noexcept;
+  template <class Handler>
+  [[gnu::always_inline]] void handle_rest(int copied, int most, Handler& handler) noexcept;
+  template <class Handler>
+  [[gnu::always_inline]] void handle_copies(const ibv_wc* first, const ibv_wc* end,
+                                            Handler& handler) noexcept;
+  void handle_all(const ibv_wc* first, const ibv_wc* end) noexcept;
+  bool handle(const ibv_wc& completion) noexcept;
 
   static std::optional<uint32_t> invalidated_key(const ibv_wc& completion) noexcept {
     // Soft-RoCE passes on the kernel's bit for it, which libibverbs reads as a checksum flag.
@@ -174,12 +125,9 @@ class RcTransport {
     if ((completion.wc_flags & with_invalidate) == 0) return std::nullopt;
     return completion.invalidated_rkey;
   }
-  // The most completions that one of them had.
-  int poll_later_shards() noexcept;
   size_t polls_to_drain() const noexcept;
-  // Counts a poll of every shard. True if all that they held when it last said so has been handled by now.
-  bool has_drained(int most_handled) noexcept;
-  [[gnu::cold]] int resume() noexcept;
+  // Counts a call of progress(). True if all that they held when it last said so has been handled by now.
+  bool has_drained() noexcept;
   [[gnu::cold]] void handle_failure(RcChannel* channel, const ibv_wc& completion) noexcept;
   void offer_room(RcChannel* channel) noexcept;
 
@@ -199,8 +147,7 @@ class RcTransport {
   [[gnu::noinline]] bool advance_closing() noexcept;
   void finish_closing(RcChannel& channel) noexcept;
 
-  void do_chores(int handled) noexcept;
-  [[gnu::noinline]] void do_rare_chores(int handled) noexcept;
+  void do_chores() noexcept;
   // Connection events are due, so look for them at every idle poll for a while.
   void expect_events() noexcept {
     eager_until_ = coarse_now() + 10;
@@ -214,24 +161,32 @@ class RcTransport {
   core::Domain& domain_;
   Events<RcChannel>* events_ = nullptr;
   unsigned until_chores_ = 1;
-  // A channel is closing, or there is more than one shard.
-  bool has_rare_chores_ = false;
+  // A poll has stopped short of an empty CQ, since has_drained() last looked.
+  bool may_hold_more_ = false;
+  CqShard* first_shard_ = nullptr;
+  // What established() found last. No queue pair has this number.
+  uint32_t last_number_ = UINT32_MAX;
+  RcChannel* last_channel_ = nullptr;
   bool shares_receives_ = false;
   // Where handling stopped for want of memory. It goes on from there, so that nothing is lost.
   const ibv_wc* stuck_at_ = nullptr;
   const ibv_wc* stuck_end_ = nullptr;
-  std::array<ibv_wc, batch_size> batch_;
+  Batch open_batch_;
+  List<RcChannel, Starved> starved_;
 
-  ibv_cq* first_cq_ = nullptr;
+  ThreadDomain thread_domain_{domain_};
   std::list<CqShard> shards_;
+  std::array<ibv_wc, batch_size> batch_;
   size_t spare_completions_ = shared_completions;
-  BouncePool bounce_pool_{domain_};
+  BouncePool bounce_pool_{domain_, rc_frame_size};
+  // For the head of a frame whose body is registered.
+  BouncePool head_pool_{domain_, rc_head_size};
   // On iWARP, the source and the sink of the reads that acknowledge. Nothing depends on its value.
   memory::PinnedBlock scratch_byte_;
   // Also on iWARP: locked memory that is given up when there is none left for a bounce buffer's registration.
   memory::PinnedBlock spare_for_sinks_;
   size_t open_sinks_ = 0;
-  Doorbell doorbell_;
+  Chain chain_;
   RcMemory memory_;
   RcConnector connector_{*this, domain_};
 
@@ -242,7 +197,6 @@ class RcTransport {
   // Every channel is on at least one of the first two, since one without a queue pair is connecting.
   HashIndex<RcChannel, ByNumber> by_number_;
   List<RcChannel, Ticking> ticking_;
-  List<RcChannel, Starved> starved_;
   List<RcChannel, Closing> closing_;
 
   // The fraction of a second at the last look for events, or -1 if the next is due at once.

@@ -57,16 +57,16 @@ class ReceiveQueue {
     return 0;
   }
 
-  // Retires the receive of a successful completion and fills in `entry`, if one entry is all there is to do.
+  // Retires the receive of a successful completion without immediate data, and fills in `entry`, if one entry
+  // is all there is to do.
   template <class Format>
-  [[gnu::always_inline]] static bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
-    Slot& slot = *reinterpret_cast<Slot*>(completion.wr_id);
+  [[gnu::always_inline]] static bool complete_fast(uint64_t id, size_t length, Format& entry) noexcept {
+    Slot& slot = *reinterpret_cast<Slot*>(id);
     ReceiveQueue& queue = *slot.queue;
-    if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0 || (slot.flags & FI_COMPLETION) == 0 || queue.fans_out_)
-        [[unlikely]]
+    if ((slot.flags & FI_COMPLETION) == 0 || queue.fans_out_) [[unlikely]]
       return false;
     queue.release(slot);
-    entry = plain_entry<Format>(slot.context, FI_MSG | FI_RECV, completion.byte_len);
+    fill_plain(entry, slot.context, FI_MSG | FI_RECV, length);
     return true;
   }
 

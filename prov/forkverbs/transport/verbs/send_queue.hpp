@@ -6,6 +6,7 @@
 #include "core/cq.hpp"
 #include "core/mr.hpp"
 #include "core/request.hpp"
+#include "transport/verbs/poster.hpp"
 #include "transport/verbs/queue_pair.hpp"
 
 namespace forkverbs::transport {
@@ -15,20 +16,27 @@ namespace forkverbs::transport {
   core::Mr* region = core::Mr::of(descriptor);
   if (region == nullptr) [[unlikely]]
     return -FI_EINVAL;
-  if (const Status status = region->make_current(); !status) [[unlikely]]
-    return status.error();
+  if (!region->is_current()) [[unlikely]] {
+    if (const Status status = region->make_current(); !status) return status.error();
+  }
   key = region->lkey();
   return 0;
 }
 
-// A completion without CQ data, in any of the CQ formats.
+// Fills in a completion without CQ data, in any of the CQ formats.
 template <class Format>
-Format plain_entry(void* context, [[maybe_unused]] uint64_t flags, [[maybe_unused]] size_t length) noexcept {
-  if constexpr (std::is_same_v<Format, fi_cq_entry>) {
-    return {.op_context = context};
-  } else {
-    return {.op_context = context, .flags = flags, .len = length};
+[[gnu::always_inline]] inline void fill_plain(Format& entry, void* context, [[maybe_unused]] uint64_t flags,
+                                              [[maybe_unused]] size_t length) noexcept {
+  entry.op_context = context;
+  if constexpr (requires { entry.len; }) {
+    entry.flags = flags;
+    entry.len = length;
   }
+  if constexpr (requires { entry.data; }) {
+    entry.buf = nullptr;
+    entry.data = 0;
+  }
+  if constexpr (requires { entry.tag; }) entry.tag = 0;
 }
 
 // What is in flight on a queue pair's send queue, in order. One completion retires all earlier requests,
@@ -52,7 +60,10 @@ class SendQueue {
 
   // Starts empty. The queue pair needs room for one more than `limits.size`. May throw std::bad_alloc.
   void open(const Limits& limits, core::Cq& cq);
-  void start(ibv_qp* qp) noexcept { qp_ = qp; }
+  void start(ibv_qp* qp, bool is_extended) noexcept {
+    qp_ = qp;
+    extended_ = is_extended ? ibv_qp_to_qp_ex(qp) : nullptr;
+  }
 
   // The caller sets what its opcode needs, such as a remote address, before post().
   ibv_send_wr& request() noexcept { return request_; }
@@ -81,7 +92,9 @@ class SendQueue {
     }
     push(message.context, message.flags);
     --room_;
-    const int result = ibv_post_send(qp_, &request_, &refused_);
+    const int result = extended_ != nullptr && opcode <= IBV_WR_RDMA_READ
+                           ? post_extended(opcode)
+                           : ibv_post_send(qp_, &request_, &refused_);
     return result == 0 ? 0 : take_back(result);
   }
 
@@ -91,20 +104,20 @@ class SendQueue {
 
   // Retires the request of a successful completion and fills in `entry`, if one entry is all there is to do.
   template <class Format>
-  [[gnu::always_inline]] static bool complete_fast(const ibv_wc& completion, Format& entry) noexcept {
-    const Slot* slot = slot_of(completion);
+  [[gnu::always_inline]] static bool complete_fast(uint64_t id, Format& entry) noexcept {
+    const Slot* slot = slot_of(id);
     SendQueue& queue = *slot->queue;
     if (slot != queue.oldest_ || (slot->flags & FI_COMPLETION) == 0) [[unlikely]]
       return false;
     queue.oldest_ = slot->next;
     ++queue.room_;
-    entry = plain_entry<Format>(slot->context, slot->flags & core::kind_flags, 0);
+    fill_plain(entry, slot->context, slot->flags & core::kind_flags, 0);
     return true;
   }
 
   // For any completion, failed ones too.
   static void complete(const ibv_wc& completion) noexcept {
-    const Slot* slot = slot_of(completion);
+    const Slot* slot = slot_of(completion.wr_id);
     slot->queue->retire_through(*slot, completion.status);
   }
 
@@ -131,9 +144,7 @@ class SendQueue {
       FI_TRIGGER | FI_MULTICAST | FI_MATCH_COMPLETE | FI_COMMIT_COMPLETE;
   static constexpr uint64_t probe_flags = core::no_context;
 
-  static const Slot* slot_of(const ibv_wc& completion) noexcept {
-    return reinterpret_cast<const Slot*>(completion.wr_id - id_mark);
-  }
+  static const Slot* slot_of(uint64_t id) noexcept { return reinterpret_cast<const Slot*>(id - id_mark); }
 
   [[gnu::always_inline]] int describe(ibv_wr_opcode opcode, const core::Message& message) noexcept {
     if (message.iov.size() > 1 && message.iov.size() > limits_.parts) return -FI_EINVAL;
@@ -166,6 +177,25 @@ class SendQueue {
     return 0;
   }
 
+  [[gnu::always_inline]] int post_extended(ibv_wr_opcode opcode) noexcept {
+    ibv_qp_ex* const qp = extended_;
+    const ibv_sge* parts = request_.sg_list;
+    ibv_wr_start(qp);
+    begin_extended(qp, {opcode, request_.send_flags, request_.wr_id, be32toh(request_.imm_data),
+                        request_.wr.rdma.rkey, request_.wr.rdma.remote_addr});
+    if (request_.num_sge != 1) [[unlikely]] {
+      ibv_wr_set_sge_list(qp, request_.num_sge, parts);
+    } else if ((request_.send_flags & IBV_SEND_INLINE) != 0) {
+      ibv_wr_set_inline_data(qp, reinterpret_cast<void*>(parts->addr), parts->length);
+    } else {
+      ibv_wr_set_sge(qp, parts->lkey, parts->addr, parts->length);
+    }
+    const int result = ibv_wr_complete(qp);
+    if (result != 0) [[unlikely]]
+      refused_ = &request_;
+    return result;
+  }
+
   void push(void* context, uint64_t flags) noexcept {
     Slot* slot = std::exchange(next_, next_->next);
     slot->context = context;
@@ -182,6 +212,7 @@ class SendQueue {
   void release(const Slot& slot, int error, ibv_wc_status status) noexcept;
 
   ibv_qp* qp_ = nullptr;
+  ibv_qp_ex* extended_ = nullptr;
   core::Cq* cq_ = nullptr;
   Slot* oldest_ = nullptr;
   Slot* next_ = nullptr;
