@@ -42,10 +42,12 @@ struct fi_forkverbs_status {
   uint64_t pinned_bytes;
   /* Bytes that the provider copied at the latest fork. What the kernel copies is not counted. */
   uint64_t fork_copied_bytes;
-  /* These three only grow, and a child starts from its parent's values. */
+  /* The rest only grow, and a child starts from its parent's values. */
   uint64_t revivals;
   uint64_t cache_hits;
   uint64_t cache_misses;
+  /* RDM endpoints that were opened or revived on the direct mlx5 path. */
+  uint64_t direct_endpoints;
 };
 
 struct fi_forkverbs_ops {

@@ -10,11 +10,12 @@
 program=$FORKVERBS_BUILD/test/device/rdm_tests
 need "$program"
 status=0
-"$program" --gtest_filter='-LowLockedMemory.*:SmallUnexpectedLimit.*:ShortCloseTimeout.*:RemoveCleanup.*:HundredsOfPeers.*' || status=1
+"$program" --gtest_filter='-LowLockedMemory.*:SmallUnexpectedLimit.*:ShortCloseTimeout.*:RemoveCleanup.*:HundredsOfPeers.*:LowEagerLimit.*' || status=1
 FI_FORKVERBS_CLOSE_TIMEOUT=1 "$program" --gtest_filter='ShortCloseTimeout.*' || status=1
 FI_FORKVERBS_CLOSE_TIMEOUT=1 FI_FORKVERBS_UNEXPECTED_LIMIT=65536 \
   "$program" --gtest_filter='SmallUnexpectedLimit.*' || status=1
 FI_AV_REMOVE_CLEANUP=1 "$program" --gtest_filter='RemoveCleanup.*' || status=1
+FI_FORKVERBS_EAGER_LIMIT=16K "$program" --gtest_filter='LowEagerLimit.*' || status=1
 FI_MR_CACHE_MAX_COUNT=0 "$program" --gtest_filter='Arguments.MemoryThatIsNotThere' || status=1
 FI_FORKVERBS_INLINE_SIZE=0 "$program" --gtest_filter='Messages.EverySmallSize:Messages.Empty*' || status=1
 exit "$status"

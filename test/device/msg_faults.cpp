@@ -14,10 +14,10 @@ ibv_qp* previous_queue_pair = nullptr;
 }  // namespace
 
 // Stands between the plugin and libibverbs, so that a test can harm a queue pair behind the provider's back.
-extern "C" [[gnu::visibility("default")]] ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
-  const auto real = reinterpret_cast<decltype(&ibv_create_qp)>(dlsym(RTLD_NEXT, "ibv_create_qp"));
-  previous_queue_pair = std::exchange(newest_queue_pair, real(pd, attributes));
-  return newest_queue_pair;
+// However it was created, a queue pair leaves the reset state through this call.
+extern "C" [[gnu::visibility("default")]] int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  if (qp->state == IBV_QPS_RESET) previous_queue_pair = std::exchange(newest_queue_pair, qp);
+  return reinterpret_cast<decltype(&ibv_modify_qp)>(dlsym(RTLD_NEXT, "ibv_modify_qp"))(qp, attr, attr_mask);
 }
 
 namespace msg_test {

@@ -108,7 +108,7 @@ void Model::check_delivery(const std::vector<Life>& drained) const {
     const bool has_arrived = message.is_received || (message.taker != nullptr && message.taker->error == 0);
     if (has_arrived || message.error != 0 || std::ranges::count(drained, message.to) == 0) continue;
     const LifeRecord& sender = lives[message.from];
-    if (message.is_awaited) {
+    if (message.is_awaited && !(message.may_end_early && message.is_done)) {
       insist(!message.is_done && !sender.closed_cleanly, "a send arrives, or its sender is told");
     } else if (!sender.has_lost_any) {
       insist(++lost_injects[message.from] <= sender.inject_errors,

@@ -37,6 +37,8 @@ struct Message : Work {
   // The receive that took it, and whether that has ended well.
   const struct Receive* taker = nullptr;
   bool is_received = false;
+  // Once it has completed, it is only as safe as an inject.
+  bool may_end_early = false;
 };
 
 struct Receive : Work {

@@ -142,8 +142,10 @@ Message* Run::send(Application& application, Life to, size_t length, bool inject
   message.buffer = Model::contents(number, length);
   const std::vector<iovec> parts = split(message.buffer);
   std::vector<void*> descriptors(parts.size(), network_.one_in(2) ? this : nullptr);
-  constexpr std::array<uint64_t, 8> variants{FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE, FI_MORE, FI_INJECT};
+  constexpr std::array<uint64_t, 8> variants{FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE, FI_MORE, FI_INJECT,
+                                             FI_INJECT_COMPLETE};
   uint64_t flags = variants[network_.below(variants.size())] | (has_data ? FI_REMOTE_CQ_DATA : 0);
+  message.may_end_early = (flags & FI_INJECT_COMPLETE) != 0;
   if (length > protocol::max_inject) flags &= ~FI_INJECT;
   const fi_addr_t peer = index_of(application, to);
   fid_ep* ep = application.node.ep();

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <optional>
@@ -22,6 +23,17 @@ bool check_devices(Report& report);
 
 // Forks on each device, and moves checked data in both processes.
 void try_forking(Report& report, const std::string& provider);
+
+// How the direct mlx5 path did on one device.
+struct DirectTrial {
+  bool passed = false;
+  std::array<char, 64> device{};
+  std::array<char, 256> outcome{};
+};
+
+// Call it before this process has loaded the plugin.
+std::vector<DirectTrial> try_direct_path();
+void report_direct_path(Report& report, const std::vector<DirectTrial>& trials);
 
 // Empty if the file cannot be read.
 inline std::string first_line(const std::string& path) {

@@ -22,9 +22,11 @@ constexpr const char* usage =
 diagnosis::Report diagnose() {
   diagnosis::Report report;
   try {
+    const auto direct_trials = diagnosis::try_direct_path();
     const auto provider = diagnosis::check_plugin(report);
     diagnosis::check_limits(report);
     if (diagnosis::check_devices(report) && provider) diagnosis::try_forking(report, *provider);
+    diagnosis::report_direct_path(report, direct_trials);
   } catch (const std::exception& error) {
     report.problem("diagnosis", std::string{"stopped early: "} + error.what(),
                    "FI_LOG_LEVEL=warn may name the cause");

@@ -12,6 +12,7 @@ struct Statistics {
   std::atomic<uint64_t> pinned_bytes{0};
   std::atomic<uint64_t> cache_hits{0};
   std::atomic<uint64_t> cache_misses{0};
+  std::atomic<uint64_t> direct_endpoints{0};
   // By the latest fork, as seen by both the parent and the child.
   std::atomic<uint64_t> fork_copied_bytes{0};
 };

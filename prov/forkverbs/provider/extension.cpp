@@ -31,7 +31,8 @@ int query(fi_forkverbs_status* status) noexcept {
                                 .fork_copied_bytes = statistics.fork_copied_bytes,
                                 .revivals = statistics.revivals,
                                 .cache_hits = statistics.cache_hits,
-                                .cache_misses = statistics.cache_misses};
+                                .cache_misses = statistics.cache_misses,
+                                .direct_endpoints = statistics.direct_endpoints};
   std::memcpy(status, &now, now.size);
   return 0;
 }

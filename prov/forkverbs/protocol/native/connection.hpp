@@ -126,7 +126,9 @@ class Connection : private Channel,
 
   // Answers.
   // Whether one may go at once, without passing anything that waits.
-  bool can_respond() const noexcept { return is_settled_ && responses_.empty() && !flow_.has_news(); }
+  bool can_respond() const noexcept {
+    return is_settled_ && is_established() && responses_.empty() && !flow_.has_news();
+  }
   Operation* awaiting(uint32_t id) const noexcept { return awaiting_.find(id); }
   void stop_awaiting(Operation& operation) noexcept {
     awaiting_.erase(std::exchange(operation.id, wire::no_id));

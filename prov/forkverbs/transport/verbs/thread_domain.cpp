@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "transport/verbs/thread_domain.hpp"
 
+#include "base/statistics.hpp"
 #include "transport/mlx5/completion_queue.hpp"
 
 namespace forkverbs::transport {
@@ -17,10 +18,12 @@ void ThreadDomain::open(Interface wanted) noexcept {
   close();
   if (device.quirks().has_sound_extended_verbs && allocate())
     interface_ = wanted == Interface::direct && mlx5::is_available() ? wanted : Interface::extended;
-  if (wanted == Interface::direct) {
-    FV_INFO(FI_LOG_EP_CTRL, "an endpoint on %s uses %s", device.name().c_str(),
-            interface_ == wanted ? "the direct mlx5 path"
-                                 : "verbs, since the direct path needs mlx5 and a thread domain");
+  if (interface_ == Interface::direct) {
+    ++statistics.direct_endpoints;
+  } else if (wanted == Interface::direct) {
+    FV_INFO(FI_LOG_EP_CTRL,
+            "FI_FORKVERBS_MLX5_DIRECT has no effect on %s: it needs mlx5, and a free thread domain",
+            device.name().c_str());
   }
 }
 
