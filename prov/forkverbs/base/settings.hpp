@@ -47,6 +47,13 @@ struct Settings {
   // libfabric's own FI_AV_REMOVE_CLEANUP.
   bool av_remove_cleanup = false;
 
+  // Whether the plugin stands in for verbs;ofi_rxm.
+  bool answers_as_rxm = false;
+  // ofi_rxm's own settings, which apply to the peers that speak its protocol.
+  size_t rxm_eager_limit = 16384;
+  size_t rxm_sar_limit = 131072;
+  bool rxm_rendezvous_writes = false;
+
   // libfabric's own FI_MR_CACHE_* settings.
   bool cache_enabled = true;
   size_t cache_max_count = 1024;
