@@ -3,6 +3,7 @@
 # runs-on: 6.1
 # full-runs-on: 5.10 6.12
 # time-limit: 240
+# packets: 3000
 # What scripts/demo shows: stock verbs works until the fork, and forkverbs works throughout.
 . "$(dirname "$0")/lib/case.sh"
 

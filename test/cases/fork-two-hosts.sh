@@ -8,6 +8,8 @@
 
 need_guest
 
+# The server is remote, while a parent and its children reach each other through shared memory.
+export FI_FORKVERBS_SHM=1
 for type in msg rdm dgram; do
   on-peer "$suite" -p forkverbs -e $type -s "$FORKVERBS_TEST_PEER_ADDRESS" --server &
   server=$!

@@ -6,5 +6,18 @@
 # Four forking Open MPI ranks, placed so that every ring neighbour is on the other host.
 . "$(dirname "$0")/lib/mpi.sh"
 
-forking_ranks forkverbs --mca plm_rsh_agent 'on-peer --rsh' --leave-session-attached \
-  --host "localhost:2,$FORKVERBS_TEST_PEER_ADDRESS:2" --map-by node
+two_on_each_host() {
+  forking_ranks forkverbs --mca plm_rsh_agent 'on-peer --rsh' --leave-session-attached \
+    --host "localhost:2,$FORKVERBS_TEST_PEER_ADDRESS:2" --map-by node "$@"
+}
+
+# Each rank has one neighbour on its own host.
+mixed() {
+  FI_FORKVERBS_SHM=1 two_on_each_host -x FI_FORKVERBS_SHM -x FI_LOG_LEVEL=info -x FI_LOG_SUBSYS=ep_ctrl |
+    tee "$TMPDIR/mixed.log"
+  (($(grep -c 'through shared memory' "$TMPDIR/mixed.log") == ranks)) || fail "not every local pair shared memory"
+}
+
+step "over the NIC alone" two_on_each_host
+step "local and remote peers mixed" mixed
+finish

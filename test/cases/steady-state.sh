@@ -3,6 +3,7 @@
 # In steady state a message costs no allocation and no system call, and a busy endpoint still lets peers in.
 # runs-on: 6.1
 # full-runs-on: 6.12
+# packets: 5000
 . "$(dirname "$0")/lib/case.sh"
 
 exec "$FORKVERBS_BUILD/fabtests/benchmarks/steady_state" -s "$FORKVERBS_TEST_ADDRESS" \

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "test/device/rdm_node.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -32,6 +35,23 @@ fabtests::Info info_for(const Config& config) {
   return fabtests::get_info(options, *hints);
 }
 
+// With FORKVERBS_TEST_MIXED, the others reach every third node by the NIC, as if it were on another host.
+bool is_to_be_remote() {
+  static std::atomic<unsigned> nodes = 0;
+  return std::getenv("FORKVERBS_TEST_MIXED") != nullptr && ++nodes % 3 == 0;
+}
+
+// No memfd can be sized under this limit.
+int without_shared_memory(const std::function<int()>& call) {
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit none{0, usual.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &none);
+  const int result = call();
+  setrlimit(RLIMIT_FSIZE, &usual);
+  return result;
+}
+
 }  // namespace
 
 std::string from_environment(const char* name) {
@@ -55,7 +75,8 @@ Node::Node(Network& network, const Config& config)
       domain_(config.sibling != nullptr ? config.sibling->domain_
                                         : std::make_shared<fabtests::Domain>(fabtests::duplicate(*info_))) {
   fid_ep* ep = nullptr;
-  check(fi_endpoint(domain_->get(), info_.get(), &ep, nullptr), "fi_endpoint");
+  const auto open = [&] { return fi_endpoint(domain_->get(), info_.get(), &ep, nullptr); };
+  check(is_to_be_remote() ? without_shared_memory(open) : open(), "fi_endpoint");
   ep_.reset(ep);
   check(fi_ep_bind(ep, &domain_->av()->fid, 0), "binding the AV");
   if (!config.bind_cq) return;

@@ -45,6 +45,8 @@ TEST_F(Posting, InjectCompleteEndsInTheCallAndIsCountedOnce) {
     EXPECT_EQ(entry.op_context, &written);
     written.reuse();
     until("the write", [&] { return window.holds(written.payload()); });
+    // To a local peer, the next send would wait until the write had been acknowledged.
+    linger();
     expected += 2;
   }
   linger();

@@ -266,7 +266,9 @@ TEST_F(Waiting, APollSetMakesProgressAndNamesWhatIsReady) {
   for (fid* member : {&cq->fid, &counter->fid}) ASSERT_EQ(fi_poll_add(opened, member, 0), 0);
   std::array<void*, 4> ready{};
   const auto count_ready = [&] { return fi_poll(opened, ready.data(), ready.size()); };
-  EXPECT_EQ(count_ready(), 0);
+  // Connecting takes several polls, and a message that followed it could come between those of the members.
+  const Transfer& unexpected = a.send(b, {.tag = 1, .flags = FI_DELIVERY_COMPLETE});
+  until("the connection", [&] { return count_ready() == 0 && !unexpected.completions.empty(); });
 
   b.receive();
   a.send(b);

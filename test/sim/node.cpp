@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "test/sim/node.hpp"
 
+#include <unistd.h>
+
 #include "rdm/endpoint.hpp"
 #include "rdm/open.hpp"
 
@@ -18,7 +20,10 @@ core::Info describe(uint64_t caps) {
   info->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | caps;
   info->addr_format = FI_SOCKADDR_IN;
   info->src_addrlen = sizeof(sockaddr_in);
-  info->src_addr = new (std::malloc(sizeof(sockaddr_in))) sockaddr_in{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  // Simulations that run at once must not find each other's sockets.
+  const in_addr host{htonl(IN_LOOPBACKNET << 24U | getpid())};
+  info->src_addr = new (std::malloc(sizeof(sockaddr_in))) sockaddr_in{AF_INET, 0, host};
+  info->domain_attr->name = strdup(core::local_domain_name.data());
   info->ep_attr->type = FI_EP_RDM;
   info->domain_attr->threading = FI_THREAD_DOMAIN;
   return info;
@@ -30,7 +35,7 @@ Node::Node(size_t region_size, uint64_t caps) : region_{std::vector<std::byte>(r
   succeed(core::open_fabric({.api_version = FI_VERSION(1, 17)}, transports, &fabric_, nullptr));
   auto* domain = new core::Domain{core::object_of<core::Fabric>(fabric_), describe(caps), nullptr};
   domain_ = domain;
-  Network::current().regions[domain] = &region_;
+  registration_ = Network::current().share(*domain, region_);
   fi_av_attr av{};
   fi_cq_attr cq{.format = FI_CQ_FORMAT_TAGGED};
   succeed(fi_av_open(domain_, &av, &av_, nullptr));
@@ -44,6 +49,7 @@ Node::Node(size_t region_size, uint64_t caps) : region_{std::vector<std::byte>(r
 
 Node::~Node() {
   if (ep_ != nullptr) close();
+  if (registration_ != nullptr) succeed(fi_close(&registration_->fid));
   for (fid* each : {&cq_->fid, &av_->fid, &domain_->fid, &fabric_->fid}) succeed(fi_close(each));
 }
 

@@ -22,6 +22,8 @@ class Node {
   // Null once it is closed.
   fid_ep* ep() const { return ep_; }
   Region& region() { return region_; }
+  // The simulated transport never looks inside one.
+  void* descriptor() { return registration_ != nullptr ? fi_mr_desc(registration_) : this; }
   const SocketAddress& address() const { return address_; }
 
   fi_addr_t insert(const SocketAddress& address);
@@ -38,6 +40,7 @@ class Node {
   Region region_;
   fid_fabric* fabric_ = nullptr;
   fid_domain* domain_ = nullptr;
+  fid_mr* registration_ = nullptr;
   fid_av* av_ = nullptr;
   fid_cq* cq_ = nullptr;
   fid_ep* ep_ = nullptr;

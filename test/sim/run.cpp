@@ -141,7 +141,7 @@ Message* Run::send(Application& application, Life to, size_t length, bool inject
                                                           number << user_tag_bits | network_.below(3)});
   message.buffer = Model::contents(number, length);
   const std::vector<iovec> parts = split(message.buffer);
-  std::vector<void*> descriptors(parts.size(), network_.one_in(2) ? this : nullptr);
+  std::vector<void*> descriptors(parts.size(), network_.one_in(2) ? application.node.descriptor() : nullptr);
   constexpr std::array<uint64_t, 8> variants{FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE, FI_MORE, FI_INJECT,
                                              FI_INJECT_COMPLETE};
   uint64_t flags = variants[network_.below(variants.size())] | (has_data ? FI_REMOTE_CQ_DATA : 0);

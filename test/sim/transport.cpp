@@ -81,6 +81,11 @@ Network::~Network() {
   for (const auto& end : ends_) end->outbox.clear();
 }
 
+fid_mr* Network::share(core::Domain& domain, Region& region) {
+  regions_[&domain] = &region;
+  return nullptr;
+}
+
 size_t Network::connections() const {
   return std::ranges::count_if(ends_, [](const auto& end) { return end->channel != nullptr; });
 }

@@ -11,8 +11,11 @@
 #include "core/domain.hpp"
 #include "transport/transport.hpp"
 
-// The protocols are compiled with this header first, and so run over this transport.
+// The protocols are compiled with this header first, and so run over this transport. shared_memory.cpp puts
+// the plugin's own in its place.
+#ifndef SIMULATE_SHARED_MEMORY
 #define FORKVERBS_TRANSPORT ::sim::Transport
+#endif
 
 // A transport in memory, whose every step a seeded scheduler takes. transport/transport.hpp says what its
 // methods do. It checks what a protocol owes its transport, and imitates no device.
@@ -55,6 +58,8 @@ class Network {
   size_t connections() const;
   // Hands a frame to the transport that listens at `address`, as if its first peer had sent it.
   void forge_frame(const SocketAddress& address, Bytes frame);
+  // Lets peers reach a node's region. Returns its registration, if it needs one.
+  fid_mr* share(core::Domain& domain, Region& region);
 
   Milliseconds now = 0;
   size_t frame_size = 256;
@@ -66,7 +71,6 @@ class Network {
   size_t activity = 0;
   // What the others do while a node sleeps.
   std::function<void()> meanwhile;
-  std::map<const core::Domain*, Region*> regions;
 
  private:
   friend class Channel;
@@ -79,6 +83,7 @@ class Network {
   std::mt19937_64 random_;
   std::vector<std::shared_ptr<End>> ends_;
   std::map<uint16_t, Transport*> listeners_;
+  std::map<const core::Domain*, Region*> regions_;
   // A forged frame may grant credits that no buffer stands for.
   bool has_forgery_ = false;
   uint16_t last_port_ = 0;
@@ -119,6 +124,8 @@ class Memory {
   static LocalKey key_of(void* descriptor, const iovec& /*part*/, Use /*use*/) {
     return descriptor != nullptr ? LocalKey{1} : std::nullopt;
   }
+  static Status check_mapped(IovList /*parts*/) { return {}; }
+  static Status check_readable(IovList /*parts*/) { return {}; }
   static Status check_writable(IovList /*parts*/) { return {}; }
   static bool can_invalidate() { return true; }
   static Status prepare(Buffers& buffers, IovList parts, void* const* descriptors, Use use, size_t length);
@@ -166,6 +173,11 @@ class Channel {
   std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options);
   static bool has_immediates() { return true; }
   bool expose(Buffers& buffers);
+  static bool is_local() { return false; }
+  static bool pull(IovList /*parts*/, std::span<const Range> /*ranges*/) {
+    report_broken("only a local channel pulls");
+  }
+  static bool is_fenced() { return false; }
 
   void ping();
   bool is_idle() const;
@@ -218,13 +230,14 @@ class Transport {
   using Buffers = sim::Buffers;
   using Memory = sim::Memory;
 
-  explicit Transport(core::Guarded& endpoint) : memory_{*this, *network_.regions.at(&endpoint.domain())} {}
+  explicit Transport(core::Guarded& endpoint) : memory_{*this, *network_.regions_.at(&endpoint.domain())} {}
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport();
 
   Status open(const SocketAddress& address, Events<Channel>& events, Handshake<Channel>& handshake);
   static void set_type_of_service(std::optional<uint8_t> /*type*/) {}
+  static void expect_rma() {}
   Status bind(const SocketAddress& address);
   Status listen();
   Status connect(Channel& channel, const SocketAddress& to);
@@ -250,7 +263,7 @@ class Transport {
     for (size_t left = queue_.size() + 1; left != 0; --left) poll_once();
   }
   void flush();
-  static int fd() { return -1; }
+  static std::array<int, 0> fds() { return {}; }
   void sleep(int timeout_ms) const;
   void schedule_tick(Milliseconds delay = 1000 / ticks_per_second);
   void drop_all(int error);

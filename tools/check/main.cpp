@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include <cstdio>
+#include <cstdlib>
 #include <string_view>
 
 #include "config.h"
@@ -48,6 +49,8 @@ int main(int count, char** arguments) {
     }
     as_json = true;
   }
+  // Both ends of the trial are on this host, and it is the NIC that is on trial.
+  setenv("FI_FORKVERBS_SHM", "0", 1);
   const diagnosis::Report report = diagnose();
   as_json ? report.print_json() : report.print_text();
   return report.problems() == 0 ? 0 : 1;

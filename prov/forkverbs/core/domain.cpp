@@ -23,6 +23,11 @@ std::string_view device_name(const fi_info& info) noexcept {
   return name;
 }
 
+bool is_local(const fi_info& info) noexcept {
+  const char* name = info.domain_attr->name;
+  return info.ep_attr->type == FI_EP_RDM && name != nullptr && name == local_domain_name;
+}
+
 bool needs_lock(const fi_info& info) noexcept {
   const bool has_progress_thread =
       info.ep_attr->type == FI_EP_RDM && info.domain_attr->data_progress == FI_PROGRESS_AUTO;
@@ -76,6 +81,7 @@ Domain::Domain(Fabric& fabric, Info info, void* context)
     : Object{domain_fid_operations, context},
       epoch_{process::current_epoch()},
       thread_safe_{needs_lock(*info)},
+      has_device_{!is_local(*info)},
       live_epoch_{epoch_},
       fabric_{fabric},
       info_{std::move(info)},
@@ -86,7 +92,7 @@ Domain::Domain(Fabric& fabric, Info info, void* context)
 }
 
 Status Domain::build() {
-  if (!live_) {
+  if (!live_ && has_device_) {
     auto live = std::make_unique<Live>();
     FV_TRY_ASSIGN(live->device, verbs::Device::open(device_name(*info_)));
     FV_TRY_ASSIGN(live->pd, memory::ProtectionDomain::create(*live->device));

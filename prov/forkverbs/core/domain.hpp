@@ -8,6 +8,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <string_view>
 
 #include "base/intrusive.hpp"
 #include "core/fabric.hpp"
@@ -48,6 +49,9 @@ class Member : public Guarded, public boost::intrusive::list_base_hook<> {
   bool needs_build_ = false;
 };
 
+// The name of the domain that has no device, and reaches only the processes of this host.
+inline constexpr std::string_view local_domain_name = "local";
+
 // The unit of revival.
 class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
  public:
@@ -83,7 +87,9 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
   bool is_thread_safe() const noexcept { return thread_safe_; }
   MrTable& regions() noexcept { return regions_; }
 
-  // Live state: use these only while the domain is current, or from build().
+  bool has_device() const noexcept { return has_device_; }
+
+  // Live state: use these only while the domain is current, or from build(), and only if it has a device.
   verbs::Device& device() const noexcept { return *live_->device; }
   memory::ProtectionDomain& pd() const noexcept { return *live_->pd; }
   memory::Cache& cache() const noexcept { return *live_->cache; }
@@ -109,6 +115,7 @@ class Domain final : public Object<fid_domain, FI_CLASS_DOMAIN>, public Hook<> {
   // The epoch in which everything was built. It is never zero, which is what a new child reads.
   std::atomic<process::Epoch> epoch_;
   bool thread_safe_;
+  bool has_device_;
   // The epoch that whatever live state there is belongs to.
   process::Epoch live_epoch_;
 

@@ -2,6 +2,7 @@
 #include "core/mr.hpp"
 
 #include "core/op_table.hpp"
+#include "memory/address_space.hpp"
 
 namespace forkverbs::core {
 namespace {
@@ -13,6 +14,7 @@ constexpr uint64_t known_access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_RE
 constexpr uint64_t no_cache_flag = uint64_t{1} << 60;
 
 int ibv_access_for(const Domain& domain, uint64_t access) noexcept {
+  if (!domain.has_device()) return 0;
   const verbs::Device& device = domain.device();
   int result = 0;
   if ((access & (FI_RECV | FI_READ | FI_REMOTE_WRITE)) != 0) result |= IBV_ACCESS_LOCAL_WRITE;
@@ -57,6 +59,7 @@ constinit fi_ops fid_operations = [] {
   MrTable& table = domain.regions();
   const std::lock_guard guard{table.lock()};
   FV_TRY_ASSIGN(region->slot_, table.insert(*region));
+  if (!domain.has_device()) region->rkey_ = table.next_software_key(region->slot_);
   if (table.key_kind() == KeyKind::lasting) {
     region->key = LastingKey::make(table.generation(), region->slot_, region->rkey_);
   }
@@ -66,7 +69,7 @@ constinit fi_ops fid_operations = [] {
 Mr::Mr(Domain& domain, const fi_mr_attr& attributes, bool cacheable) noexcept
     : Object{fid_operations, attributes.context},
       cacheable_{cacheable},
-      takes_reads_{!domain.device().is_iwarp()},
+      takes_reads_{domain.has_device() && !domain.device().is_iwarp()},
       domain_{domain},
       start_{attributes.mr_iov->iov_base},
       length_{attributes.mr_iov->iov_len},
@@ -79,6 +82,12 @@ Result<memory::Lease> Mr::pin() const noexcept {
   using Keep = memory::Cache::Keep;
   memory::Range bytes;
   FV_TRY_ASSIGN(bytes, memory::Range::of(start_, length_));
+  if (!domain_.has_device()) {
+    // Nothing is pinned, but a peer's access must not be the first to find that the memory is not there.
+    if (is_remote() && !memory::can_be_copied(bytes, allows(FI_REMOTE_WRITE))) return fail(FI_EFAULT);
+    return memory::is_fully_mapped(bytes.rounded_out(memory::base_page_size())) ? Result<memory::Lease>{}
+                                                                                : fail(FI_EFAULT);
+  }
   memory::Cache& cache = domain_.cache();
   // A remote key must stop working when its region is closed, so the cache never holds one for us.
   const Keep keep = cacheable_ && !is_remote() ? Keep::if_possible : Keep::never;
@@ -99,8 +108,10 @@ Result<memory::Lease> Mr::pin() const noexcept {
 
 void Mr::adopt(memory::Lease lease) noexcept {
   lease_ = std::move(lease);
-  lkey_ = lease_ ? lease_.get()->lkey : 0;
-  rkey_ = lease_ ? lease_.get()->rkey : 0;
+  if (lease_) {
+    lkey_ = lease_.get()->lkey;
+    rkey_ = lease_.get()->rkey;
+  }
   if (domain_.regions().key_kind() == KeyKind::hardware) key = rkey_;
   registered_.store(true, std::memory_order_release);
 }

@@ -20,6 +20,11 @@ Mr* MrTable::find(uint64_t lasting_key) const noexcept {
   return region != nullptr && region->key == lasting_key ? region : nullptr;
 }
 
+Mr* MrTable::find_by_software_key(uint32_t key) const noexcept {
+  Mr* region = regions_.find(SoftwareKey::slot(key));
+  return region != nullptr && region->rkey() == key ? region : nullptr;
+}
+
 std::unordered_set<const void*> MrTable::descriptors() {
   const std::lock_guard guard{lock_};
   std::unordered_set<const void*> all{regions_.size()};

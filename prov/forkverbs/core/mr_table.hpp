@@ -34,6 +34,17 @@ struct LastingKey {
   static constexpr uint32_t hardware_key(uint64_t key) noexcept { return static_cast<uint32_t>(key); }
 };
 
+// What stands for the NIC's key where there is no NIC: the region's slot, and a count of the regions that
+// the domain has opened, so that the key of a closed region does not fit the next one in its slot.
+struct SoftwareKey {
+  static constexpr unsigned count_bits = 32 - LastingKey::slot_bits;
+
+  static constexpr uint32_t make(uint32_t slot, uint32_t count) noexcept {
+    return slot << count_bits | count % (1U << count_bits);
+  }
+  static constexpr uint32_t slot(uint32_t key) noexcept { return key >> count_bits; }
+};
+
 // A domain's memory regions. It has its own lock, so that threads register without stopping the data path.
 class MrTable {
  public:
@@ -44,13 +55,15 @@ class MrTable {
   // How many times the domain has been inherited.
   uint16_t generation() const noexcept { return generation_; }
 
-  // Hold it to call insert, erase or find, and for as long as the region found is in use.
+  // Hold it to call any of the next five, and for as long as the region found is in use.
   process::Mutex& lock() noexcept { return lock_; }
 
   // Returns the region's slot.
   Result<uint32_t> insert(Mr& region) noexcept;
   void erase(uint32_t slot) noexcept { regions_.erase(slot); }
   Mr* find(uint64_t lasting_key) const noexcept;
+  uint32_t next_software_key(uint32_t slot) noexcept { return SoftwareKey::make(slot, ++software_keys_); }
+  Mr* find_by_software_key(uint32_t key) const noexcept;
 
   // Those of the regions that are open. May throw std::bad_alloc.
   std::unordered_set<const void*> descriptors();
@@ -63,6 +76,7 @@ class MrTable {
  private:
   KeyKind key_kind_;
   uint16_t generation_ = 0;
+  uint32_t software_keys_ = 0;
   process::ObjectLock lock_{process::Rank::table};
   IdTable<Mr> regions_;
 };

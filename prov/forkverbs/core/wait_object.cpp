@@ -4,10 +4,9 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-#include <array>
+#include <algorithm>
 
 #include "verbs/handle.hpp"
 
@@ -19,7 +18,15 @@ Status FdSet::open() noexcept {
 }
 
 Status FdSet::add(int fd, uint32_t mark, Trigger trigger) noexcept {
-  epoll_event event{.events = EPOLLIN, .data = {.u64 = mark}};
+  return add(fd, epoll_data_t{.u64 = mark}, trigger);
+}
+
+Status FdSet::add_owned(int fd, void* owner, Trigger trigger) noexcept {
+  return add(fd, epoll_data_t{.ptr = owner}, trigger);
+}
+
+Status FdSet::add(int fd, epoll_data_t data, Trigger trigger) noexcept {
+  epoll_event event{.events = EPOLLIN, .data = data};
   if (trigger == Trigger::edge) event.events |= EPOLLET;
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0 || errno == EEXIST) return {};
   return verbs::report_failure("watch a descriptor", errno);
@@ -35,6 +42,13 @@ uint32_t FdSet::ready() const noexcept {
   uint32_t marks = 0;
   for (int i = 0; i < count; ++i) marks |= static_cast<uint32_t>(events[i].data.u64);
   return marks;
+}
+
+std::span<void*> FdSet::ready_owners(Owners& owners) const noexcept {
+  std::array<epoll_event, std::tuple_size_v<Owners>> events;
+  const int count = std::max(epoll_wait(epoll_.get(), events.data(), events.size(), 0), 0);
+  for (int i = 0; i < count; ++i) owners[i] = events[i].data.ptr;
+  return std::span{owners}.first(count);
 }
 
 bool FdSet::sleep(int timeout_ms) const {

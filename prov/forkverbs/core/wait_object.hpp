@@ -2,8 +2,11 @@
 #pragma once
 
 #include <rdma/fi_eq.h>
+#include <sys/epoll.h>
 
+#include <array>
 #include <atomic>
+#include <span>
 
 #include "process/descriptor.hpp"
 
@@ -29,10 +32,17 @@ class FdSet {
   // The marks of the descriptors that are readable now.
   uint32_t ready() const noexcept;
 
+  // In place of add() and ready(), for a set with more descriptors than there are marks.
+  using Owners = std::array<void*, 64>;
+  Status add_owned(int fd, void* owner, Trigger trigger = Trigger::level) noexcept;
+  std::span<void*> ready_owners(Owners& owners) const noexcept;
+
   // Until one is readable or the time is up. False if a signal handler cut it short.
   bool sleep(int timeout_ms) const;
 
  private:
+  Status add(int fd, epoll_data_t data, Trigger trigger) noexcept;
+
   process::Descriptor epoll_;
 };
 

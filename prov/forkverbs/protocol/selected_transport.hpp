@@ -3,8 +3,8 @@
 
 // The one place that names the transport. The simulation compiles the protocols with a header of its own.
 #ifndef FORKVERBS_TRANSPORT
-#include "transport/verbs/rc_poll.hpp"
-#define FORKVERBS_TRANSPORT transport::RcTransport
+#include "transport/hybrid/hybrid_transport.hpp"
+#define FORKVERBS_TRANSPORT transport::HybridTransport
 #endif
 
 namespace forkverbs::protocol {

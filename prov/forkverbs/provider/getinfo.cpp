@@ -2,6 +2,7 @@
 #include "provider/getinfo.hpp"
 
 #include "base/log.hpp"
+#include "base/text.hpp"
 #include "provider/abi.hpp"
 #include "provider/c_memory.hpp"
 #include "provider/nic.hpp"
@@ -39,7 +40,7 @@ core::Info make_info(const Entry& entry, const Hints& hints) {
   set_address(info->dest_addr, info->dest_addrlen, entry.destination, entry.ud_destination);
   info->domain_attr->name = c_string(domain_name(*entry.port, attributes.ep.type).c_str());
   info->fabric_attr->name = c_string(entry.port->fabric_name.c_str());
-  info->nic = make_nic(*entry.port);
+  if (!entry.port->is_local) info->nic = make_nic(*entry.port);
   return info;
 }
 
@@ -50,6 +51,14 @@ tl::unexpected<int> refuse(const std::vector<std::string>& reasons, const Hints&
     write_log(level, FI_LOG_CORE, "fi_getinfo", __LINE__, "no match: %s", reason.c_str());
   }
   return fail(FI_ENODATA);
+}
+
+// Shared memory alone goes only to a caller that would otherwise get nothing, so that it never takes the
+// place of a provider that reaches other hosts.
+bool may_offer_local(const Hints& hints, const Role& role) noexcept {
+  const char* named = hints.fabric.prov_name;
+  return settings.shm != 0 && role.has_native_rdm &&
+         (role.is_only_choice || (named != nullptr && equal_in_any_case(named, "forkverbs")));
 }
 
 }  // namespace
@@ -65,8 +74,10 @@ core::Info make_info_list(const std::vector<Entry>& entries, const Hints& hints)
 }
 
 Result<core::Info> get_info(const char* node, const char* service, const Hints& hints, const Role& role) {
-  const std::shared_ptr<const Inventory> inventory =
+  std::shared_ptr<const Inventory> inventory =
       survey((hints.flags & abi::flag_rescan) != 0, hints.tx.inject_size);
+  if (inventory->has_no_device && may_offer_local(hints, role))
+    inventory = std::make_shared<const Inventory>(local_inventory(*inventory));
   if (inventory->ports.empty()) return refuse(inventory->omissions, hints, role);
 
   const Answer<Ends> ends = resolve(node, service, hints);

@@ -11,6 +11,8 @@ struct Role {
   bool has_native_rdm = true;
   // FI_PROVIDER asks for us, so a refusal is worth a warning.
   bool is_wanted = false;
+  // FI_PROVIDER asks for no other.
+  bool is_only_choice = false;
 };
 
 // Answers fi_getinfo, and logs why if the answer is -FI_ENODATA. May throw std::bad_alloc.

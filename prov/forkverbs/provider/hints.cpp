@@ -135,7 +135,7 @@ class Narrowing {
     // Old programs repeat the endpoint's caps in each context, so the other side's are let pass.
     allow_only("tx_attr->caps", hints_.tx.caps, offered | (rx_caps & ~tx_caps), FI_TYPE_CAPS);
     allow_only("rx_attr->caps", hints_.rx.caps, offered | (tx_caps & ~rx_caps), FI_TYPE_CAPS);
-    allow_only("domain_attr->caps", hints_.domain.caps, domain_caps, FI_TYPE_CAPS);
+    allow_only("domain_attr->caps", hints_.domain.caps, result_.domain.caps, FI_TYPE_CAPS);
 
     uint64_t wanted = has(hints_.caps, kinds) ? hints_.caps : hints_.caps | default_caps();
     // The protocol of ofi_rxm uses directions that its hints leave out.

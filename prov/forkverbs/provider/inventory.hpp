@@ -30,6 +30,8 @@ struct InlineLimits {
 struct Port {
   std::string device_name;
   std::string fabric_name;
+  // It is no device's, and stands for shared memory alone.
+  bool is_local = false;
   bool is_iwarp = false;
   ibv_device_attr device{};
   verbs::Quirks quirks;
@@ -51,6 +53,7 @@ struct Inventory {
   std::vector<Port> ports;
   // Why a device or a port is not among them.
   std::vector<std::string> omissions;
+  bool has_no_device = false;
 };
 
 }  // namespace forkverbs::provider

@@ -139,7 +139,10 @@ Offer rdm_offer(const Port& port) noexcept {
   all.domain.mr_mode = key_modes;
   all.domain.mr_key_size = all.domain.cq_data_size = sizeof(uint64_t);
   all.domain.cntr_cnt = all.domain.cq_cnt;
-  if (port.device.max_srq > 0 && !port.is_iwarp) {
+  if (port.is_local) {
+    all.caps &= ~FI_REMOTE_COMM;
+    all.domain.caps = FI_LOCAL_COMM;
+  } else if (port.device.max_srq > 0 && !port.is_iwarp) {
     all.domain.ep_cnt = all.domain.tx_ctx_cnt = all.domain.rx_ctx_cnt =
         std::min(all.domain.ep_cnt, count(port.device.max_srq));
   }
@@ -149,6 +152,7 @@ Offer rdm_offer(const Port& port) noexcept {
 }  // namespace
 
 Answer<Offer> make_offer(const Port& port, fi_ep_type type, const Settings& chosen) {
+  if (port.is_local && type != FI_EP_RDM) return FV_REFUSE("shared memory serves only FI_EP_RDM");
   switch (type) {
     case FI_EP_MSG: return msg_offer(port, chosen);
     case FI_EP_DGRAM: return dgram_offer(port, chosen);

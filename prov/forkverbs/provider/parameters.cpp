@@ -60,6 +60,9 @@ constexpr std::array numbers{
            "Seconds for which closing an RDM endpoint waits for accepted transmits"},
     Number{"unexpected_limit", &Settings::unexpected_limit, 0, SIZE_MAX,
            "Bytes of unexpected messages that an RDM endpoint keeps before senders must hold their own"},
+    Number{"shm", &Settings::shm, 0, 1, "Whether RDM endpoints of one host talk through shared memory"},
+    Number{"shm_cma", &Settings::shm_cma, 0, 1,
+           "Whether a long message to a local peer may be read in place, with process_vm_readv"},
 };
 
 constexpr std::array cache_numbers{

@@ -89,7 +89,9 @@ fi_provider* start(Name name) noexcept {
 
   char* value = nullptr;
   const std::string_view filter = fi_param_get_str(nullptr, "provider", &value) == 0 ? value : "";
-  role = {.has_native_rdm = !is_alias, .is_wanted = asks_for(filter, registration.name)};
+  role = {.has_native_rdm = !is_alias,
+          .is_wanted = asks_for(filter, registration.name),
+          .is_only_choice = equal_in_any_case(filter, registration.name)};
   if (role.has_native_rdm && !asks_for_layering(filter, registration.name)) layer_only_on_request();
 
   // The C library allocates a thread's exception state on first use, and ends the process if it cannot.

@@ -13,6 +13,7 @@
 #include "base/address_forms.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
+#include "core/domain.hpp"
 #include "provider/interfaces.hpp"
 #include "provider/refusal.hpp"
 #include "transport/verbs/cm.hpp"
@@ -132,6 +133,7 @@ class Surveyor {
     find_interfaces();
     const std::vector<std::string> present = verbs::Device::names();
     const std::vector<std::string> chosen = filter_names(present, settings.device_name.data());
+    inventory_.has_no_device = present.empty();
     if (present.empty()) {
       omit("there is no RDMA device: check ibv_devices, the drivers, and access to /dev/infiniband");
     } else if (chosen.empty()) {
@@ -232,6 +234,17 @@ class Surveyor {
 };
 
 }  // namespace
+
+Inventory local_inventory(const Inventory& surveyed) {
+  Port port{
+      .device_name = std::string{core::local_domain_name}, .fabric_name = "localhost", .is_local = true};
+  // Nothing but memory and descriptors limits these.
+  port.device.max_cq = port.device.max_qp = UINT16_MAX;
+  port.device.max_mr = core::LastingKey::slot_count;
+  port.addresses = {{*parse_socket_address("fi_sockaddr_in://127.0.0.1:0"), 128},
+                    {*parse_socket_address("fi_sockaddr_in6://[::1]:0"), 128}};
+  return {{port}, surveyed.omissions};
+}
 
 std::shared_ptr<const Inventory> survey(bool afresh, size_t inject_size) {
   const process::ControlSection section;

@@ -12,4 +12,7 @@ namespace forkverbs::provider {
 // `inject_size` needs.
 std::shared_ptr<const Inventory> survey(bool afresh, size_t inject_size);
 
+// What stands in for an inventory that has no device: one port, for the processes of this host.
+Inventory local_inventory(const Inventory& surveyed);
+
 }  // namespace forkverbs::provider

@@ -70,6 +70,7 @@ Status Endpoint::build() {
   let_go_of_regions();
   auto worker = std::make_unique<protocol::native::Worker>(*this, reporter_, inbox_);
   worker->transport().set_type_of_service(core::type_of_service(info()));
+  if (info().caps == 0 || (info().caps & FI_RMA) != 0) worker->transport().expect_rma();
   FV_TRY(worker->open(address_));
   worker_ = std::move(worker);
   return is_enabled_ ? start() : Status{};
@@ -147,7 +148,9 @@ Status Endpoint::start() noexcept {
              .is_rma_target = caps == 0 || (caps & (FI_RMA | FI_ATOMIC)) != 0,
              .wants_rma_notices = (caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access()});
   for_each_pollable([&](core::Pollable& pollable) {
-    if (status) status = pollable.watch(worker_->transport().fd());
+    for (const int fd : worker_->transport().fds()) {
+      if (status && fd >= 0) status = pollable.watch(fd);
+    }
   });
   if (!status || domain().info().domain_attr->data_progress != FI_PROGRESS_AUTO) return status;
   status = progress_thread_.start<&Endpoint::run_progress>(*this, "forkverbs-rdm");
@@ -157,7 +160,8 @@ Status Endpoint::start() noexcept {
 void Endpoint::detach() noexcept {
   for_each_pollable([this](core::Pollable& pollable) {
     pollable.detach(*this);
-    if (worker_) pollable.unwatch(worker_->transport().fd());
+    if (!worker_) return;
+    for (const int fd : worker_->transport().fds()) pollable.unwatch(fd);
   });
 }
 

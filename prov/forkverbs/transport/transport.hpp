@@ -69,6 +69,9 @@ struct Range {
 // The most buffers in one transfer, on either side.
 inline constexpr size_t max_parts = 4;
 
+// A local peer can change a longer frame during Events::on_frame, so copy each field before checking it.
+inline constexpr size_t longest_private_frame = 256;
+
 // Whether we will read a transfer's buffers, write them, or let the peer read them.
 enum class Use : uint8_t { read, write, expose };
 
@@ -132,6 +135,8 @@ class Events {
   virtual void on_prepared(void* owner, const Status& status) noexcept = 0;
   // True to be called again at the next tick.
   virtual bool on_tick() noexcept = 0;
+  // The transport has looked for events, as it does every few milliseconds while it makes progress.
+  virtual void on_event_check() noexcept {}
   // The transport as a whole has failed. The owner must close every channel.
   virtual void on_fault(int error) noexcept = 0;
 
@@ -158,6 +163,12 @@ concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, S
   // Lets this channel's peer read the buffers, until Buffers::conceal or their destruction. A request must
   // follow, or flush().
   { channel.expose(buffers) } -> std::same_as<bool>;
+  // A local channel shares memory with its peer. It exposes nothing: the ranges are plain addresses, and the
+  // peer copies from them into `parts` at once, or returns false.
+  { channel.is_local() } -> std::same_as<bool>;
+  { channel.pull(body.parts, std::span<const Range>{}) } -> std::same_as<bool>;
+  // Whether frames are turned down until a write has finished, which takes our progress and not the peer's.
+  { channel.is_fenced() } -> std::same_as<bool>;
   // Whether the next few requests will be taken.
   { channel.make_ready() } -> std::same_as<bool>;
   // The fast path of send(), for a head and a payload of at most inline_limit() bytes when has_room().
@@ -186,7 +197,9 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   { memory.prepare(buffers, parts, &pointer, use, length) } -> std::same_as<Status>;
   // The same for Use::write, from within an event. If it returns false, Events::on_prepared follows.
   { memory.prepare_later(buffers, parts, &pointer, length, pointer) } -> std::same_as<Result<bool>>;
-  // In place of those, for a long message that will be copied into the parts.
+  // In place of those, for a long message that will be pulled or copied. The first costs least.
+  { memory.check_mapped(parts) } -> std::same_as<Status>;
+  { memory.check_readable(parts) } -> std::same_as<Status>;
   { memory.check_writable(parts) } -> std::same_as<Status>;
   { buffers.key(length) } -> std::same_as<LocalKey>;
   // After IsChannel's expose(): fills in the ranges, and returns their number. Zero if it could not expose.
@@ -203,16 +216,17 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
 
 // progress() takes a handler, whose member type Owner is the final class of Events.
 // It first offers it what arrives or finishes, in on_frame(channel, frame), on_written() and on_sent(cookie).
-// A header can be read from that frame whatever its length. If that returns false it calls the Owner
-// instead, and then the handler's after_slow_path(). prepare_to_sleep() takes a function that calls
-// progress().
+// A header can be read from that frame whatever its length, and a local peer can change any of it meanwhile.
+// If that returns false it calls the Owner instead, and then the handler's after_slow_path(). A handler is
+// cheap to copy. prepare_to_sleep() takes a function that calls progress().
 template <class T>
 concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&
     requires(T transport, typename T::Channel channel, SocketAddress address,
              Events<typename T::Channel>& events, Handshake<typename T::Channel>& handshake, int number) {
-  // For the packets of its connections. Call it before open().
+  // Call these two before open(). The first is for the packets of its connections.
   transport.set_type_of_service(std::nullopt);
+  transport.expect_rma();
   { transport.open(address, events, handshake) } -> std::same_as<Status>;
   { transport.bind(address) } -> std::same_as<Status>;
   { transport.listen() } -> std::same_as<Status>;

@@ -6,6 +6,9 @@ set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 . "$(dirname "${BASH_SOURCE[0]}")/../../../scripts/lib/common.sh"
 
+# Both ends of most tests are on one host, and yet mean the NIC. A case that means shared memory says so.
+export FI_FORKVERBS_SHM=${FI_FORKVERBS_SHM:-0}
+
 steps_passed=0 steps_failed=0 steps_skipped=0
 
 fail() {

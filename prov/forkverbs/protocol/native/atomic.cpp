@@ -117,31 +117,34 @@ Outcome Atomics::on_reply(AtomicOperation& atomic, int error, Bytes payload) noe
 // The target.
 
 Outcome Atomics::on_atomic(Connection& connection, uint8_t flags, Bytes body) noexcept {
-  const auto* atomic = wire::take<wire::Atomic>(body);
-  const auto* first_range = atomic != nullptr ? wire::take<wire::Range>(body, atomic->range_count) : nullptr;
-  if (first_range == nullptr || atomic->range_count == 0 || atomic->range_count > max_parts)
+  if (body.size() < sizeof(wire::Atomic)) return Outcome::violation;
+  const wire::Atomic atomic = wire::snapshot(*wire::take<wire::Atomic>(body));
+  const auto* in_frame = wire::take<wire::Range>(body, atomic.range_count);
+  if (in_frame == nullptr || atomic.range_count == 0 || atomic.range_count > max_parts)
     return Outcome::violation;
-  const std::span ranges{first_range, atomic->range_count};
+  std::array<wire::Range, max_parts> copies;
+  for (size_t i = 0; i < atomic.range_count; ++i) copies[i] = wire::snapshot(in_frame[i]);
+  const std::span ranges{copies.data(), atomic.range_count};
   const size_t length = wire::total_length(ranges);
   if (length > std::min(max_atomic, connection.segment_size())) return Outcome::violation;
 
-  const auto kind = static_cast<AtomicKind>(atomic->form);
+  const auto kind = static_cast<AtomicKind>(atomic.form);
   const bool fetches = kind != AtomicKind::write;
-  const bool writes = atomic->op != FI_ATOMIC_READ;
+  const bool writes = atomic.op != FI_ATOMIC_READ;
   const RemoteAccess access{FI_ATOMIC | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE) |
                                 ((flags & wire::data_flag) != 0 ? FI_REMOTE_CQ_DATA : 0),
-                            length, atomic->data};
-  return replies_.answer(connection, atomic->id, access, fetches ? length : 0, [&](std::byte* results) {
-    const size_t element_size = datatype_size(atomic->datatype);
+                            length, atomic.data};
+  return replies_.answer(connection, atomic.id, access, fetches ? length : 0, [&](std::byte* results) {
+    const size_t element_size = datatype_size(atomic.datatype);
     const auto is_whole = [=](const wire::Range& range) { return range.length % element_size == 0; };
-    if (!is_valid_atomic(kind, atomic->op, atomic->datatype) ||
-        body.size() != operand_count(kind, atomic->op) * length || !std::ranges::all_of(ranges, is_whole))
+    if (!is_valid_atomic(kind, atomic.op, atomic.datatype) ||
+        body.size() != operand_count(kind, atomic.op) * length || !std::ranges::all_of(ranges, is_whole))
       return wire::Verdict::invalid;
     const auto apply = [&] {
       size_t offset = 0;
       for (const wire::Range& range : ranges) {
         const std::byte* operands = writes ? body.data() + offset : nullptr;
-        apply_atomic(atomic->op, atomic->datatype, range.length / element_size,
+        apply_atomic(atomic.op, atomic.datatype, range.length / element_size,
                      reinterpret_cast<std::byte*>(uint64_t{range.address}), operands,
                      kind == AtomicKind::compare ? operands + length : nullptr,
                      fetches ? results + offset : nullptr);

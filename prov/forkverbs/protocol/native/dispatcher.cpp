@@ -42,7 +42,7 @@ Outcome skip_options(Bytes body) noexcept {
 Outcome Dispatcher::on_frame(Connection& connection, Bytes frame,
                              std::optional<uint32_t> invalidated) noexcept {
   if (frame.size() < sizeof(wire::Header) || connection.flow().is_overdrawn()) return Outcome::violation;
-  const auto& header = *reinterpret_cast<const wire::Header*>(frame.data());
+  const auto header = wire::snapshot(*reinterpret_cast<const wire::Header*>(frame.data()));
   if (header.flags > wire::known_flags) return Outcome::violation;
   if (const Outcome outcome = dispatch(connection, header, frame, invalidated); outcome != Outcome::handled)
     return outcome;

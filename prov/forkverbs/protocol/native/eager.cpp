@@ -97,13 +97,14 @@ Outcome Eager::on_eager(Connection& connection, uint8_t flags, Bytes frame) noex
 
 // The message is matched now, so that its place in the order is kept however long its data takes.
 Outcome Eager::on_first(Connection& connection, uint8_t flags, Bytes body) noexcept {
-  const auto* first = wire::take<wire::First>(body);
-  if (first == nullptr || first->length > limit_ || connection.assembling() != nullptr ||
-      (first->id != wire::no_id && !connection.may_owe_reply()))
+  if (body.size() < sizeof(wire::First)) return Outcome::violation;
+  const wire::First first = wire::snapshot(*wire::take<wire::First>(body));
+  if (first.length > limit_ || connection.assembling() != nullptr ||
+      (first.id != wire::no_id && !connection.may_owe_reply()))
     return Outcome::violation;
   auto* receiver = operations_.create<EagerReceive>();
   if (receiver == nullptr) return Outcome::later;
-  const Envelope& envelope = receiver->envelope = envelope_of(flags, first->tag, first->data, first->length);
+  const Envelope& envelope = receiver->envelope = envelope_of(flags, first.tag, first.data, first.length);
   if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
     receiver->receive = inbox_.take(*posted, envelope.length);
   } else {
@@ -114,8 +115,8 @@ Outcome Eager::on_first(Connection& connection, uint8_t flags, Bytes body) noexc
     operations_.destroy(*receiver);
     return Outcome::later;
   }
-  receiver->reply_id = first->id;
-  if (first->id != wire::no_id) connection.owe_reply();
+  receiver->reply_id = first.id;
+  if (first.id != wire::no_id) connection.owe_reply();
   connection.begin(*receiver);
   connection.assembling() = receiver;
   if (body.size() < envelope.length) connection.watch();

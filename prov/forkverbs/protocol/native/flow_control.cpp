@@ -45,6 +45,7 @@ void Flow::control_received(uint8_t flags) noexcept {
 }
 
 uint32_t CreditPool::headroom(Connection& connection) noexcept {
+  if (connection.channel().is_local()) return 0;
   const size_t most = std::min<size_t>(max_window, connection.channel().reserve_limit());
   return static_cast<uint32_t>(most) - connection.flow().window();
 }
@@ -61,8 +62,9 @@ uint32_t CreditPool::lend(Connection& connection, uint32_t wanted) noexcept {
 }
 
 bool CreditPool::open(Connection& connection) noexcept {
-  if (!connection.channel().reserve(wire::min_window, 0)) return false;
-  connection.flow().widen(wire::min_window);
+  const uint32_t window = connection.channel().is_local() ? local_window : wire::min_window;
+  if (!connection.channel().reserve(window, 0)) return false;
+  connection.flow().widen(window);
   // The first peers can send a burst before we have had a chance to lend. Half the pool is kept for growth.
   lend(connection, std::min(headroom(connection), (capacity / 2 - std::min(lent_, capacity / 2)) / 4));
   return true;
@@ -78,7 +80,7 @@ void CreditPool::grow(Connection& connection) noexcept {
 
 bool CreditPool::take_back(Connection& connection, uint32_t credits) noexcept {
   if (credits == 0) return true;
-  if (!connection.flow().narrow(credits)) return false;
+  if (!connection.Hook<Borrowing>::is_linked() || !connection.flow().narrow(credits)) return false;
   connection.channel().unreserve(credits);
   lent_ -= credits;
   if (connection.flow().window() == wire::min_window) connection.Hook<Borrowing>::unlink();

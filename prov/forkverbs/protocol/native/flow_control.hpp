@@ -103,6 +103,8 @@ class CreditPool {
  private:
   static constexpr uint32_t max_window = 64;
   static constexpr uint32_t capacity = 512;
+  // A local connection's credits stand for no buffer, so it has these for good.
+  static constexpr uint32_t local_window = 128;
 
   static uint32_t headroom(Connection& connection) noexcept;
   uint32_t lend(Connection& connection, uint32_t wanted) noexcept;

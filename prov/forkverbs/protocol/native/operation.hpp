@@ -16,6 +16,7 @@ enum class Outcome {
   handled,
   later,      // there is no memory for it, and nothing was changed
   violation,  // the peer has broken the protocol
+  fault,      // it asks for a buffer that the application has made unreadable
 };
 
 // Tags the hook by which a connection knows the operations that have begun on it.

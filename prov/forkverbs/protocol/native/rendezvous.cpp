@@ -39,7 +39,9 @@ Result<RendezvousSend*> Rendezvous::create(Peer& peer, const core::Message& mess
   if (send == nullptr) return forkverbs::fail(FI_ENOMEM);
   if (!exposes || (message.flags & FI_INJECT) != 0) return send;
   const Status status =
-      memory_.prepare(send->buffers, message.iov, message.descriptors, transport::Use::expose, length);
+      peer.connection != nullptr && peer.connection->channel().is_local()
+          ? Memory::check_mapped(message.iov)
+          : memory_.prepare(send->buffers, message.iov, message.descriptors, transport::Use::expose, length);
   if (status) return send;
   operations_.withdraw(*send);
   return forkverbs::fail(status.error());
@@ -59,9 +61,15 @@ bool Rendezvous::replace(EagerSend& eager) noexcept {
 bool Rendezvous::send_rts(Connection& connection, RendezvousSend& send) noexcept {
   // The right to read belongs to this connection, so the send cannot move to another.
   connection.begin(send);
-  if (!connection.channel().expose(send.buffers)) return false;
   std::array<wire::Range, max_parts> ranges;
-  const size_t count = send.buffers.describe(ranges);
+  size_t count = 0;
+  if (connection.channel().is_local()) {
+    for (const iovec& part : send.parts.iov())
+      ranges[count++] = {reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len, 0};
+  } else {
+    if (!connection.channel().expose(send.buffers)) return false;
+    count = send.buffers.describe(ranges);
+  }
   const uint8_t flags =
       wire::flags_of(send.flags) | (send.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
   if (!connection.ask(send, wire::Rts{send.tag, send.data, send.length}, {flags, {ranges.data(), count}}))
@@ -92,6 +100,7 @@ Outcome Rendezvous::on_cts(Connection& connection, Bytes body) noexcept {
   auto* send = cts != nullptr ? awaiting<RendezvousSend>(connection, cts->rts_id) : nullptr;
   if (send == nullptr || send->state != Sending::awaiting_match || cts->length > send->length)
     return Outcome::violation;
+  if (connection.channel().is_local() && !Memory::check_readable(send->parts.iov())) return Outcome::fault;
   send->length = cts->length;
   send->cts_id = cts->id;
   send->state = Sending::sending_data;
@@ -183,7 +192,12 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   for (size_t i = 0, left = transfer.length; i < receive->part_count; left -= filled[i++].iov_len)
     filled[i] = {receive->parts[i].iov_base, std::min(left, receive->parts[i].iov_len)};
   receiver.state = Receiving::pinning;
-  if (ranges.empty())
+  if (Channel& channel = connection.channel(); channel.is_local() && !ranges.empty()) {
+    if (channel.pull({filled.data(), receive->part_count}, ranges))
+      return respond(receiver, Receiving::sending_fin);
+    transfer.range_count = 0;
+  }
+  if (transfer.range_count == 0)
     return on_prepared(receiver, Memory::check_writable({filled.data(), receive->part_count}));
   const Result<bool> is_ready =
       memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},

@@ -115,7 +115,15 @@ ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
   if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length)
     return -FI_EINVAL;
   const auto peer = admit(local.peer, local.flags);
-  return peer ? launch(protocols_.rma.create(**peer, request, *length), protocols_.rma) : peer.error();
+  if (!peer) return peer.error();
+  const PeerRef target{*peer};
+  const ssize_t result = launch(protocols_.rma.create(*target, request, *length), protocols_.rma);
+  // The notice of a local write waits for the NIC's loopback, and nobody would poll to send it.
+  for (bool is_fenced = !reporter_.is_awaited(local.flags); is_fenced && !target->requests.empty();) {
+    is_fenced = target->connection != nullptr && target->connection->channel().is_fenced();
+    progress();
+  }
+  return result;
 }
 
 ssize_t Worker::apply(const core::Atomic& request) noexcept {

@@ -4,6 +4,7 @@
 #include <rdma/fabric.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "protocol/limits.hpp"
@@ -168,6 +169,14 @@ const T* take(Bytes& bytes, size_t count = 1) noexcept {
 template <class T>
 const T* take_all(Bytes bytes) noexcept {
   return bytes.size() == sizeof(T) ? take<T>(bytes) : nullptr;
+}
+
+// A copy that the compiler may not read from the frame again, where a local peer could have changed it.
+template <class T>
+T snapshot(const T& value) noexcept {
+  T copy = value;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return copy;
 }
 
 // Saturates.

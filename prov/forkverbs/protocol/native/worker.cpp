@@ -49,6 +49,8 @@ inline bool Worker::settle(Connection& connection, Outcome outcome) noexcept {
             connection.peer().address.text().data());
     connection.distrust();
     connector_.fail(connection, EPROTO);
+  } else if (outcome == Outcome::fault) [[unlikely]] {
+    connector_.fail(connection, FI_EFAULT);
   }
   dispatcher_.run();
   return outcome != Outcome::later;

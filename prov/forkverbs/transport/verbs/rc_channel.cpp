@@ -5,8 +5,9 @@
 
 namespace forkverbs::transport {
 
-RcChannel::RcChannel(RcTransport& transport) noexcept
+RcChannel::RcChannel(RcTransport& transport, bool is_loopback) noexcept
     : is_iwarp_{transport.domain_.device().is_iwarp()},
+      is_loopback_{is_loopback},
       transport_{transport},
       batch_{transport.open_batch_},
       frames_{transport.bounce_pool_},

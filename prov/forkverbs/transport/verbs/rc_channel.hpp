@@ -22,6 +22,7 @@ class SendRing {
   // failure completes every request, signalled or not.
   static constexpr uint32_t own_share = 24;
   static constexpr uint32_t loan = depth - own_share;
+  static constexpr uint32_t loopback_depth = 15;
 
   struct Entry {
     Cookie cookie;
@@ -83,7 +84,8 @@ struct Closing;
 // One RC connection. transport.hpp says what its public methods do.
 class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starved>, public Hook<Closing> {
  public:
-  explicit RcChannel(RcTransport& transport) noexcept;
+  // A loopback carries only the RMA of a local peer. There may be hundreds, so its send queue fits a page.
+  RcChannel(RcTransport& transport, bool is_loopback) noexcept;
   RcChannel(const RcChannel&) = delete;
   RcChannel& operator=(const RcChannel&) = delete;
 
@@ -243,6 +245,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   State state_ = State::resolving;
   CloseStep close_step_ = CloseStep::flushing;
   bool is_iwarp_;
+  bool is_loopback_;
   // A request was turned down, and the owner waits for Events::on_room.
   bool is_blocked_ = false;
   // A post failed, so the ring no longer says what the device has.

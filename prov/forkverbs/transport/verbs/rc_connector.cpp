@@ -138,7 +138,7 @@ void RcConnector::establish(RcChannel& channel) noexcept {
   channel.state_ = State::established;
   channel.silent_ticks_ = 0;
   channel.end_probe();
-  channel.allowance_ = SendRing::own_share;
+  channel.allowance_ = channel.is_loopback_ ? SendRing::loopback_depth : SendRing::own_share;
   handshake_->on_established(channel);
 }
 

@@ -1,9 +1,21 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include "transport/verbs/rc_memory.hpp"
 
+#include "memory/address_space.hpp"
 #include "transport/verbs/rc_pools.hpp"
 
 namespace forkverbs::transport {
+namespace {
+
+Status check_each(IovList parts, bool (*is_good)(memory::Range)) noexcept {
+  for (const iovec& part : parts) {
+    const auto bytes = memory::Range::of(part.iov_base, part.iov_len);
+    if (part.iov_len != 0 && (!bytes || !is_good(*bytes))) return fail(FI_EFAULT);
+  }
+  return {};
+}
+
+}  // namespace
 
 static_assert(max_parts == memory::TransferPins::max_parts);
 
@@ -54,9 +66,9 @@ Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descr
   using Pins = memory::TransferPins::Use;
   const bool exposes = use == Use::expose;
   const auto fits_window = [](const iovec& part) { return part.iov_len <= Windows::max_length; };
-  buffers.uses_windows_ = exposes && domain_.pd().has_windows() && std::ranges::all_of(parts, fits_window);
+  buffers.uses_windows_ = exposes && can_invalidate() && std::ranges::all_of(parts, fits_window);
   const Pins exposure = buffers.uses_windows_ ? Pins::bind : Pins::expose;
-  const Pins writing = domain_.device().is_iwarp() ? Pins::sink : Pins::write;
+  const Pins writing = domain_.has_device() && domain_.device().is_iwarp() ? Pins::sink : Pins::write;
   buffers.pins.begin(exposes ? exposure : (use == Use::write ? writing : Pins::read), length);
 
   for (size_t i = 0; i < parts.size(); ++i) {
@@ -71,7 +83,8 @@ Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descr
       // Binding may have to wait, and a region cannot be deregistered under a window.
       if (exposes) buffers.pins[index] = core::Mr::of(descriptor)->lease().share();
     } else if (exposes || part.iov_len > rc_frame_size) {
-      FV_TRY(buffers.pins.want(domain_.cache(), index, part));
+      const auto check = use == Use::write ? check_writable : check_readable;
+      FV_TRY(domain_.has_device() ? buffers.pins.want(domain_.cache(), index, part) : check({&part, 1}));
     }
   }
   return {};
@@ -99,12 +112,18 @@ Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* co
   return false;
 }
 
+Status RcMemory::check_mapped(IovList parts) noexcept {
+  return check_each(parts, [](memory::Range bytes) {
+    return memory::is_fully_mapped(bytes.rounded_out(memory::base_page_size()));
+  });
+}
+
+Status RcMemory::check_readable(IovList parts) noexcept {
+  return check_each(parts, [](memory::Range bytes) { return memory::can_be_copied(bytes, false); });
+}
+
 Status RcMemory::check_writable(IovList parts) noexcept {
-  for (const iovec& part : parts) {
-    const auto bytes = memory::Range::of(part.iov_base, part.iov_len);
-    if (part.iov_len != 0 && (!bytes || !memory::can_be_copied(*bytes, true))) return fail(FI_EFAULT);
-  }
-  return {};
+  return check_each(parts, [](memory::Range bytes) { return memory::can_be_copied(bytes, true); });
 }
 
 // Registering an inherited region again also proves that its memory is still there.

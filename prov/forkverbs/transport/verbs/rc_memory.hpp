@@ -96,6 +96,8 @@ class RcMemory {
   Result<bool> prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, size_t length,
                              void* owner) noexcept;
 
+  static Status check_mapped(IovList parts) noexcept;
+  static Status check_readable(IovList parts) noexcept;
   static Status check_writable(IovList parts) noexcept;
 
   template <class Function>
@@ -109,7 +111,7 @@ class RcMemory {
     function();
     return true;
   }
-  bool can_invalidate() const noexcept { return domain_.pd().has_windows(); }
+  bool can_invalidate() const noexcept { return domain_.has_device() && domain_.pd().has_windows(); }
   std::optional<uint32_t> remote_key(uint64_t key) noexcept;
   uint16_t key_generation() const noexcept { return domain_.regions().generation(); }
 

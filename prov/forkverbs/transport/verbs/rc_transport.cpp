@@ -105,9 +105,10 @@ Status RcTransport::find_queues(RcChannel& channel) {
 Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
   FV_TRY(catching([&] { return find_queues(channel); }));
   // Room for 192 bytes and a head. More would double the size of mlx5's work requests.
-  constexpr size_t longest_inline = 216;
+  const size_t longest_inline = channel.is_loopback_ ? 32 : 216;
+  const size_t depth = channel.is_loopback_ ? SendRing::loopback_depth : SendRing::depth;
   ibv_qp_cap capacity{
-      .max_send_wr = static_cast<uint32_t>(work_requests(SendRing::depth + 1)),
+      .max_send_wr = static_cast<uint32_t>(work_requests(depth + 1)),
       .max_recv_wr = shares_receives_ ? 0 : uint32_t{ReceivePool::max_own_slots},
       .max_send_sge = 2,
       .max_recv_sge = shares_receives_ ? 0U : 1U,
@@ -311,6 +312,7 @@ void RcTransport::check_events() noexcept {
   if (domain_.device().fault_count() != faults_seen_) check_faults();
   if ((ready & connection_event) != 0) connector_.handle_events();
   if ((ready & timer_event) != 0) tick();
+  events_->on_event_check();
 }
 
 void RcTransport::check_faults() noexcept {

@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#pragma once
+
+#include <memory>
+
+#include "base/assert.hpp"
+#include "base/copy_short.hpp"
+#include "base/ring.hpp"
+#include "transport/shm/ring.hpp"
+#include "transport/shm/socket.hpp"
+
+namespace forkverbs::transport {
+
+class ShmTransport;
+
+// Tags of the lists that ShmTransport keeps channels on.
+struct ByDoorbell;
+struct Polled;
+struct Awake;
+
+// A connection to a process of this host, as a ring in each direction. transport.hpp says what its public
+// methods do.
+//
+// A request has arrived once the peer has consumed its record. A frame has also arrived if the peer's socket
+// is still open after the frame was published, because a peer reads its ring to the end after hanging up.
+// That takes a system call, so it is used only for a peer that is slow to read.
+class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awake> {
+ public:
+  explicit ShmChannel(ShmTransport& transport) noexcept;
+  ShmChannel(const ShmChannel&) = delete;
+  ShmChannel& operator=(const ShmChannel&) = delete;
+  ~ShmChannel();
+
+  State state() const noexcept { return state_; }
+  int error() const noexcept { return error_; }
+  const SocketAddress& remote() const noexcept { return remote_; }
+  // Both ends know these once the handshake has begun. The number is unique to the connection.
+  bool has_rma() const noexcept { return has_rma_; }
+  uint64_t number() const noexcept { return number_; }
+
+  static constexpr size_t inline_limit() noexcept { return 256; }
+  bool has_room() const noexcept {
+    return out_.has_room(inline_limit()) && unreported_.size() != unreported_.capacity();
+  }
+  bool make_ready() noexcept;
+  // Has Events::on_room follow, as if a request had been turned down.
+  void wait_for_room() noexcept;
+
+  [[gnu::always_inline]] void send_inline(Bytes head, Bytes payload, Cookie cookie,
+                                          const SendOptions& options) noexcept {
+    std::byte* frame = out_.body();
+    std::memcpy(frame, head.data(), head.size());
+    copy_short(frame + head.size(), payload.data(), payload.size());
+    post(shm::RecordKind::frame, head.size() + payload.size(), cookie, options);
+  }
+  bool send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept;
+  bool pull(IovList parts, std::span<const Range> ranges) noexcept;
+
+  // These reads and writes are the work of the peer's processor, so they wait for its progress.
+  static bool takes_whole(const Rdma& rdma) noexcept { return rdma.local.iov_len <= longest_access; }
+  std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie, const SendOptions& options) noexcept;
+
+  void ping() noexcept;
+  bool is_idle() const noexcept { return unreported_.empty(); }
+  bool will_be_idle() const noexcept { return is_idle() || (is_waiting_ && last_awaited_ == out_.count()); }
+  [[gnu::cold]] void close(int error) noexcept;
+
+ private:
+  friend class ShmConnector;
+  friend class ShmTransport;
+
+  static constexpr size_t longest_access = 8192;
+
+  // Opens the record of a read or a write. The bytes follow it, and the peer fills in those of a read.
+  struct Access {
+    uint64_t address;
+    // Of this piece and the ones after it, so that a request which is out of bounds changes nothing.
+    uint64_t length;
+    uint32_t key;
+  };
+  // One that the peer has yet to consume.
+  struct OpenAccess {
+    uint32_t record;
+    const std::byte* bytes;
+    // Of a read: where the bytes belong. Otherwise it is empty.
+    iovec destination;
+  };
+
+  // Whether one count of records is ahead of another, though both wrap around.
+  static bool is_after(uint32_t count, uint32_t other) noexcept {
+    return static_cast<int32_t>(count - other) > 0;
+  }
+
+  [[gnu::always_inline]] void post(shm::RecordKind kind, size_t length, Cookie cookie,
+                                   const SendOptions& options) noexcept {
+    FV_ASSERT(state_ == State::established);
+    out_.publish(kind, length);
+    if (!is_peer_polling()) [[unlikely]]
+      alert_peer();
+    // Field by field, so that the cookie need not exist in memory.
+    Cookie& entry = unreported_.push();
+    entry.pointer = cookie.pointer;
+    entry.flags = cookie.flags;
+    if (options.signalled) await_all();
+  }
+  bool is_peer_polling() const noexcept {
+    return out_.control().attention.load(std::memory_order_relaxed) == shm::Attention::polling;
+  }
+  void alert_peer() noexcept;
+  void await_all() noexcept {
+    last_awaited_ = out_.count();
+    start_waiting();
+  }
+  void start_waiting() noexcept;
+  bool make_room(size_t length) noexcept;
+  bool is_ready() const noexcept;
+
+  uint32_t reported() const noexcept { return out_.count() - static_cast<uint32_t>(unreported_.size()); }
+  Cookie take_unreported() noexcept {
+    const Cookie cookie = unreported_.front();
+    unreported_.pop();
+    return cookie;
+  }
+  bool awaits_arrival() const noexcept { return is_after(last_awaited_, arrived_); }
+  // The two ways to learn what has arrived.
+  void note_consumed() noexcept;
+  void confirm_peer() noexcept;
+
+  [[gnu::always_inline]] void release_records() noexcept {
+    in_.release();
+    if (!is_peer_polling()) [[unlikely]]
+      give_notice();
+  }
+  void give_notice() noexcept;
+  // Reads nothing more, and has the next poll tell the owner.
+  [[gnu::cold]] void fail_soon(int error) noexcept;
+  [[gnu::cold]] void distrust() noexcept;
+
+  shm::RingWriter out_;
+  shm::RingReader in_;
+  Ring<Cookie> unreported_;
+  uint32_t arrived_ = 0;
+  uint32_t last_awaited_ = 0;
+  // Polls for which the peer has consumed nothing.
+  unsigned idle_polls_ = 0;
+  State state_ = State::resolving;
+  // Each poll has more to do than read: a request is awaited or was turned down, or the state is changing.
+  bool is_waiting_ = false;
+  bool is_blocked_ = false;
+  // A frame has come since the clock last moved.
+  bool was_busy_ = false;
+  // The owner had no memory for the last frame that it was offered.
+  bool is_stuck_ = false;
+  // What fail_soon() was given.
+  int fault_ = 0;
+  int error_ = 0;
+  Ring<OpenAccess> accesses_;
+
+  ShmTransport& transport_;
+  std::unique_ptr<shm::Socket> socket_;
+  process::SharedMapping rings_;
+  process::SharedMapping peer_doorbell_;
+  unsigned doorbell_bit_;
+  unsigned peer_doorbell_bit_ = 0;
+  uint64_t number_ = 0;
+  // Where the peer has its token, or zero if we cannot read its memory.
+  uint64_t peer_token_address_ = 0;
+  bool has_rma_ = false;
+  SocketAddress remote_;
+};
+
+}  // namespace forkverbs::transport
