@@ -121,6 +121,7 @@ constexpr Pattern all_patterns[] = {
     {"tagged", tagged, exchange, 1, small_size, 128},
     {"tagged-window", tagged, exchange, window, small_size, 8},
     {"inject-one", tagged, inject, 1, small_size, 128},
+    {"beside-shm", tagged, inject, 1, small_size, 128},
     {"inject", tagged, inject, window, small_size, 8},
     {"unexpected", tagged, arrive_unexpected, 1, small_size, 128},
     {"256", tagged, exchange, 1, 256, 128},
