@@ -266,12 +266,12 @@ TEST_F(Waiting, APollSetMakesProgressAndNamesWhatIsReady) {
   for (fid* member : {&cq->fid, &counter->fid}) ASSERT_EQ(fi_poll_add(opened, member, 0), 0);
   std::array<void*, 4> ready{};
   const auto count_ready = [&] { return fi_poll(opened, ready.data(), ready.size()); };
-  // Connecting takes several polls, and a message that followed it could come between those of the members.
+  // The message must be there before a poll, or it could come between the looks at the two members.
   const Transfer& unexpected = a.send(b, {.tag = 1, .flags = FI_DELIVERY_COMPLETE});
   until("the connection", [&] { return count_ready() == 0 && !unexpected.completions.empty(); });
 
   b.receive();
-  a.send(b);
+  succeed(a.send(b));
   int count = 0;
   until("the poll set", [&] { return (count = count_ready()) != 0; });
   EXPECT_EQ(std::tuple(count, ready[0], ready[1]), std::tuple(2, &b, &b));
