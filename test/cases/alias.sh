@@ -6,13 +6,7 @@
 # The alias stands in for the stock provider, against stock peers in both directions.
 . "$(dirname "$0")/lib/alias.sh"
 
-offers_rdm_only_through_rxm() {
-  [[ $(as_alias fi_info -p verbs -t FI_EP_RDM | grep ^provider | sort -u | paste -s -d ' ') == \
-    'provider: verbs;ofi_rxd provider: verbs;ofi_rxm' ]]
-}
-
 alias_answers
-step "RDM comes from the utility providers" offers_rdm_only_through_rxm
 for pair in 'as_stock as_alias' 'as_alias as_stock'; do
   read -r server client <<<"$pair"
   step "msg, server $server" mixed_pingpong "$server" "$client" msg 4096

@@ -37,6 +37,10 @@ step "all is well" says 0 "rxe0 (rdm): parent and child both moved checked data"
 step "the alias" says 0 "rxe0 (rdm): parent and child both moved checked data" \
   env FI_PROVIDER_PATH="$FORKVERBS_BUILD/prov/forkverbs/as-verbs/.libs:$FI_PROVIDER_PATH" \
   FI_PROVIDER='verbs;ofi_rxm' "$tool"
+mkdir "$TMPDIR/copies"
+cp -L "$FORKVERBS_BUILD"/prov/forkverbs/as-verbs/.libs/*-fi.so "$TMPDIR/copies"
+FI_UNIVERSE_SIZE=4 step "the alias's link has become a copy" says 0 "make librxm-fi.so a symbolic link" \
+  env FI_PROVIDER_PATH="$TMPDIR/copies" "$tool"
 step "the plugin is not on the path" says 1 "Cure: export FI_PROVIDER_PATH=$FI_PROVIDER_PATH" \
   env -u FI_PROVIDER_PATH "$TMPDIR/bin/${tool##*/}"
 step "another provider is chosen" says 1 "Cure: export FI_PROVIDER=forkverbs" env FI_PROVIDER=tcp "$tool"

@@ -10,9 +10,7 @@ readonly api_tests=$FORKVERBS_BUILD/test/device/discovery_tests
 need "$api_tests"
 
 works_on() {
-  export LD_LIBRARY_PATH=$FORKVERBS_CACHE/libfabric-$1/lib
-  [[ -e $LD_LIBRARY_PATH/libfabric.so.1 ]] || missing "libfabric $1, which micromamba installs from conda-forge,"
-  fi_info --version | grep "^libfabric: $1\."
+  use_libfabric "$1"
   "$api_tests" --gtest_brief=1 --gtest_filter='*Names*:*Layering*:*CarriesData'
   alias_answers
   mixed_pingpong as_stock as_alias msg 4096

@@ -46,6 +46,28 @@ TEST_F(HintsTest, NoHintsShowAllThatMpichScoresAndNothingThatChangesCompletions)
   EXPECT_GT(static_cast<int>(rdm.ep.protocol), 100);
 }
 
+TEST_F(HintsTest, TheAliasGrantsMercurysHintsWithTheLimitsThatStockReports) {
+  hints.caps = FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_MULTI_RECV;
+  hints.mode = FI_ASYNC_IOV | FI_CONTEXT;
+  hints.ep.protocol = FI_PROTO_RXM;
+  hints.tx.op_flags = FI_INJECT_COMPLETE;
+  hints.domain = {.resource_mgmt = FI_RM_ENABLED, .mr_mode = key_modes | FI_MR_LOCAL | FI_MR_ENDPOINT};
+  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "protocol"));
+  chosen.answers_as_rxm = true;
+  const Attributes rdm = granted(FI_EP_RDM);
+  EXPECT_EQ(rdm.ep.max_msg_size, port.link.max_msg_sz);
+  EXPECT_EQ(rdm.domain.cq_data_size, 4U);
+  EXPECT_EQ(rdm.caps & FI_SOURCE, 0U);
+}
+
+TEST_F(HintsTest, RdmKeepsTheGeneralOrdersOnlyWithoutAtomics) {
+  hints.caps = FI_MSG | FI_RMA;
+  hints.tx.msg_order = hints.rx.msg_order = FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAW;
+  EXPECT_EQ(refusal(FI_EP_RDM), "(granted)");
+  hints.caps |= FI_ATOMIC;
+  EXPECT_TRUE(mentions(refusal(FI_EP_RDM), "msg_order"));
+}
+
 TEST_F(HintsTest, OpenMpiGetsTaggedRdmWithoutAnyRegistration) {
   hints.caps = FI_TAGGED | FI_DIRECTED_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
   hints.mode = FI_CONTEXT | FI_CONTEXT2;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "provider/provider.hpp"
+#include "provider/rxm_name.hpp"
 #include "test/unit/discovery_fixture.hpp"
 
 namespace forkverbs::provider {
@@ -71,6 +72,50 @@ TEST(Parameters, LibfabricsCacheSettingsKeepTheirMeaning) {
   EXPECT_EQ(read_with("FI_MR_CACHE_MAX_COUNT", "7").cache_max_count, 7U);
   EXPECT_EQ(read_with("FI_MR_CACHE_MAX_SIZE", "4096").cache_max_size, 4096U);
   EXPECT_EQ(read_with("FI_MR_CACHE_MAX_SIZE", "0").cache_max_size, Settings{}.cache_max_size);
+}
+
+TEST(Parameters, TheLimitsOfOfiRxmAreDerivedAsItDerivesThem) {
+  const auto limits = [](const char* variable, const char* value) {
+    const Settings values = read_with(variable, value);
+    return std::array{values.rxm_eager_limit, values.rxm_sar_limit};
+  };
+  using Limits = std::array<size_t, 2>;
+  EXPECT_EQ(limits("FI_OFI_RXM_EAGER_LIMIT", "32768"), (Limits{16384, 131072}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", "0x1000"), (Limits{4096, 32768}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", "65535"), (Limits{65535, 524280}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", "65536"), (Limits{65536, 65536}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", "512K"), (Limits{512, 4096}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", ""), (Limits{104, 832}));
+  EXPECT_EQ(limits("FI_OFI_RXM_BUFFER_SIZE", "-1"), (Limits{INT32_MAX, INT32_MAX}));
+  EXPECT_EQ(limits("FI_OFI_RXM_SAR_LIMIT", "0"), (Limits{16384, 16384}));
+  EXPECT_EQ(limits("FI_OFI_RXM_SAR_LIMIT", "1000000"), (Limits{16384, 1000000}));
+  EXPECT_TRUE(read_with("FI_OFI_RXM_USE_RNDV_WRITE", "Yes").rxm_rendezvous_writes);
+  EXPECT_FALSE(read_with("FI_OFI_RXM_USE_RNDV_WRITE", "2").rxm_rendezvous_writes);
+}
+
+TEST(Parameters, ABadSettingOfOfiRxmSaysWhatItWasTakenFor) {
+  setenv("FI_OFI_RXM_BUFFER_SIZE", "512K", 1);
+  const ReadSettings bad = read({});
+  unsetenv("FI_OFI_RXM_BUFFER_SIZE");
+  ASSERT_EQ(bad.warnings.size(), 1U);
+  EXPECT_TRUE(mentions(bad.warnings[0], "FI_OFI_RXM_BUFFER_SIZE=512K is not valid"));
+  EXPECT_TRUE(mentions(bad.warnings[0], "with no unit; using 512"));
+}
+
+TEST(ProviderFilter, ACoreIsLeftOutAsLibfabricLeavesItOut) {
+  for (const char* filter : {"tcp", "tcp;ofi_rxm", "ofi_rxm", "^tcp,Verbs"})
+    EXPECT_TRUE(leaves_out(filter, "verbs")) << filter;
+  for (const char* filter : {"", "verbs", "tcp,verbs;ofi_rxm", "^tcp", "^verbs;ofi_rxd"})
+    EXPECT_FALSE(leaves_out(filter, "verbs")) << filter;
+}
+
+TEST(ProviderFilter, AHintNamesTheCoresUnderOfiRxm) {
+  for (const char* hint : {"", "ofi_rxm", "^ofi_rxd", "ofi_rxm;^tcp"})
+    EXPECT_EQ(cores_in(hint), Cores{}) << hint;
+  for (const char* hint : {"verbs", "VERBS;ofi_rxm", "ofi_rxm;verbs", "verbs;ofi_rxm;^ofi_mrail"})
+    EXPECT_EQ(cores_in(hint), Cores{.others = false}) << hint;
+  for (const char* hint : {"tcp;ofi_rxm", "forkverbs;ofi_rxm", "ofi_rxm;^verbs"})
+    EXPECT_EQ(cores_in(hint), Cores{.verbs = false}) << hint;
 }
 
 TEST(ProviderFilter, LayeringIsAskedForOnlyByOurOwnLayeredName) {

@@ -111,6 +111,10 @@ std::optional<std::string> check_plugin(Report& report) {
       continue;
     }
     report.ok("plugin", name == "verbs" ? "the alias loads, and answers as \"verbs\"" : "loads");
+    if (name == "verbs" && !ask_provider("verbs;ofi_rxm")) {
+      report.note("plugin", "\"verbs;ofi_rxm\" is libfabric's own ofi_rxm over the alias, and not native RDM",
+                  "in the alias's folder, make librxm-fi.so a symbolic link to libverbs-fi.so");
+    }
     if (name != "verbs" && variable("FI_PROVIDER").empty()) {
       report.note("plugin", "FI_PROVIDER is not set, so a job that names no provider gets a built-in one",
                   "export FI_PROVIDER=forkverbs");

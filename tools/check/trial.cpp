@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include <cstring>
+#include <rdma/fi_ext_forkverbs.h>
+
 #include <map>
 
 #include "fabtests/common/connection.hpp"
@@ -14,10 +15,15 @@ using namespace fabtests;
 // Long enough for the NIC to read it from where it lies.
 constexpr size_t message_size = 200'000;
 
+// A utility provider's fabric lacks our extension.
+bool is_native(const Domain& domain) {
+  void* extension = nullptr;
+  return fi_open_ops(&domain.fabric()->fid, FI_FORKVERBS_OPS, 0, &extension, nullptr) == 0;
+}
+
 // The child sends on the endpoint that it inherited, or on a new one where that stays the parent's.
 void fork_and_talk(const Domain& domain) {
-  const bool is_layered = std::strchr(domain.info().fabric_attr->prov_name, ';') != nullptr;
-  const bool inherits = domain.type() == FI_EP_RDM && !is_layered;
+  const bool inherits = domain.type() == FI_EP_RDM && is_native(domain);
   Pair pair{domain};
   exchange(pair.client(), pair.server(), message_size, 1);
   const Buffer inherited{domain, message_size};
@@ -28,6 +34,8 @@ void fork_and_talk(const Domain& domain) {
     check_pattern(inherited.slice(), 2, "the child's copy of a registered buffer");
     if (inherits) {
       pair.client().set_partner(nullptr);
+      // Under the alias, a child may transmit only once it has asked for its address.
+      pair.client().name();
       pair.client().send(inherited.slice());
     } else {
       const Domain fresh{duplicate(domain.info())};

@@ -65,6 +65,7 @@ class Narrowing {
 
   Answer<Attributes> run() {
     fit_caps();
+    widen_order();
     fit_modes();
     fit_mr_mode();
     fit_transmit();
@@ -148,6 +149,12 @@ class Narrowing {
     result_.caps = (wanted | tx | rx | free_of_charge) & offered;
     result_.tx.caps = tx & offered;
     result_.rx.caps = rx & offered;
+  }
+
+  // The general orders cover RMA and atomics together. Without atomics, they say no more than RMA's own.
+  void widen_order() noexcept {
+    if (result_.ep.type != FI_EP_RDM || has(result_.caps, FI_ATOMIC)) return;
+    result_.rx.msg_order = result_.tx.msg_order |= FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAW;
   }
 
   void fit_modes() {

@@ -149,6 +149,18 @@ Offer rdm_offer(const Port& port) noexcept {
   return offer;
 }
 
+// MPI libraries derive the format of their messages from these limits, so every rank of a job must be told
+// the same ones, whichever provider it runs on.
+Offer as_stock_rxm(Offer offer, const Port& port) noexcept {
+  fi_ep_attr& ep = offer.attributes.ep;
+  ep.protocol = FI_PROTO_RXM;
+  ep.protocol_version = 1;
+  ep.max_msg_size = port.link.max_msg_sz;
+  ep.max_order_raw_size = ep.max_order_war_size = ep.max_order_waw_size = ep.max_msg_size;
+  offer.attributes.domain.cq_data_size = sizeof(ibv_wc::imm_data);
+  return offer;
+}
+
 }  // namespace
 
 Answer<Offer> make_offer(const Port& port, fi_ep_type type, const Settings& chosen) {
@@ -156,7 +168,7 @@ Answer<Offer> make_offer(const Port& port, fi_ep_type type, const Settings& chos
   switch (type) {
     case FI_EP_MSG: return msg_offer(port, chosen);
     case FI_EP_DGRAM: return dgram_offer(port, chosen);
-    case FI_EP_RDM: return rdm_offer(port);
+    case FI_EP_RDM: return chosen.answers_as_rxm ? as_stock_rxm(rdm_offer(port), port) : rdm_offer(port);
     default: return FV_REFUSE("the endpoint types are FI_EP_RDM, FI_EP_MSG and FI_EP_DGRAM");
   }
 }

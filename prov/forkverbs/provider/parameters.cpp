@@ -7,6 +7,7 @@
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "provider/refusal.hpp"
+#include "provider/rxm_settings.hpp"
 
 namespace forkverbs::provider {
 namespace {
@@ -197,7 +198,9 @@ ReadSettings read_settings(const FindSetting& find) {
   for (const Number& number : numbers) reader.read(number, find(number.name));
   reader.read_cache();
   reader.read_cleanup();
-  return reader.take();
+  ReadSettings read = reader.take();
+  read_rxm_limits(read);
+  return read;
 }
 
 void load_settings(fi_provider& provider) {

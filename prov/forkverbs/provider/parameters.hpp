@@ -28,7 +28,7 @@ struct Variable {
 // Finds one of our settings by its lower-case name, such as "tx_size".
 using FindSetting = std::function<Variable(const char* name)>;
 
-// libfabric's FI_MR_CACHE_* settings come straight from the environment.
+// libfabric's FI_MR_CACHE_* and FI_OFI_RXM_* settings come straight from the environment.
 ReadSettings read_settings(const FindSetting& find);
 
 // Declares the settings, so that fi_info -e lists them, reads them into `settings`, and logs the warnings.

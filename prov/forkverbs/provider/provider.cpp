@@ -13,6 +13,7 @@
 #include "provider/abi.hpp"
 #include "provider/getinfo.hpp"
 #include "provider/parameters.hpp"
+#include "provider/rxm_name.hpp"
 #include "provider/transports.hpp"
 
 namespace forkverbs::provider {
@@ -75,11 +76,19 @@ bool asks_for_layering(std::string_view filter, std::string_view name) noexcept 
   });
 }
 
-fi_provider* start(Name name) noexcept {
-  // libfabric calls this again if our folder is on its path twice.
-  if (registration.name != nullptr) return nullptr;
+bool leaves_out(std::string_view filter, std::string_view name) noexcept {
+  if (!filter.starts_with('^')) return !filter.empty() && !asks_for(filter, name);
+  return any_item(filter.substr(1), [=](std::string_view item) { return equal_in_any_case(item, name); });
+}
 
+fi_provider* start(Name name) noexcept {
+  char* value = nullptr;
+  const std::string_view filter = fi_param_get_str(nullptr, "provider", &value) == 0 ? value : "";
   const bool is_alias = name == Name::verbs;
+  // libfabric calls this for each file in a folder, and again if the folder is on its path twice. The alias's
+  // second file is a link to its first, so that both names share one copy of the code and of its state.
+  if (registration.name != nullptr) return is_alias ? start_as_rxm(registration, filter) : nullptr;
+
   registration = {.version = package_version() + (is_alias ? alias_version_offset : 0),
                   // The running library's, or it would pass us over for callers who ask for that version.
                   .fi_version = fi_version(),
@@ -87,8 +96,6 @@ fi_provider* start(Name name) noexcept {
                   .getinfo = getinfo_entry,
                   .fabric = fabric_entry};
 
-  char* value = nullptr;
-  const std::string_view filter = fi_param_get_str(nullptr, "provider", &value) == 0 ? value : "";
   role = {.has_native_rdm = !is_alias,
           .is_wanted = asks_for(filter, registration.name),
           .is_only_choice = equal_in_any_case(filter, registration.name)};
@@ -106,6 +113,7 @@ fi_provider* start(Name name) noexcept {
     return 0;
   });
   if (error != 0) return nullptr;
+  settings.answers_as_rxm = is_alias;
   memory::start();
   // libfabric's own providers start next, and open every device.
   if (role.is_wanted || filter.empty() || filter.starts_with('^')) memory::prepare_for_drivers();

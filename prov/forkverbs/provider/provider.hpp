@@ -17,5 +17,7 @@ fi_provider* start(Name name) noexcept;
 // Whether a value of FI_PROVIDER asks for `name`, and whether it asks for a utility provider on top of it.
 bool asks_for(std::string_view filter, std::string_view name) noexcept;
 bool asks_for_layering(std::string_view filter, std::string_view name) noexcept;
+// Whether it hides the core provider `name`.
+bool leaves_out(std::string_view filter, std::string_view name) noexcept;
 
 }  // namespace forkverbs::provider

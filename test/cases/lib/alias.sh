@@ -20,9 +20,10 @@ who_answered() {
   if grep -qE 'registering provider: verbs \([0-9]{4}\.' "$1"; then echo as_alias; else echo as_stock; fi
 }
 
-# If the alias fails to load, the built-in provider answers in silence.
+# If the alias fails to load, the built-in providers answer in silence. Only native RDM has keys of 8 bytes.
 alias_answers() {
-  [[ $(as_alias fi_info -v -p 'verbs;ofi_rxm') == *'driver: forkverbs'* ]] || fail "the alias did not answer"
+  [[ $(as_alias fi_info -v -p 'verbs;ofi_rxm') == *'mr_key_size: 8'*'driver: forkverbs'* ]] ||
+    fail "the alias did not answer"
 }
 
 # mixed_pingpong SERVER_LAUNCHER CLIENT_LAUNCHER TYPE SIZE [OPTION...]
@@ -37,4 +38,12 @@ mixed_pingpong() {
   TMPDIR=$logs "$2" pingpong_via "$1" "$FORKVERBS_TEST_ADDRESS" "$3" "$provider" "$provider" "${@:4}"
   [[ $(who_answered "$logs"/*/server) == "$1" ]] || fail "the server did not run $1"
   [[ $(who_answered "$logs"/*/client) == "$2" ]] || fail "the client did not run $2"
+}
+
+# use_libfabric system|VERSION: for the rest of the step.
+use_libfabric() {
+  [[ $1 != system ]] || return 0
+  export LD_LIBRARY_PATH=$FORKVERBS_CACHE/libfabric-$1/lib
+  [[ -e $LD_LIBRARY_PATH/libfabric.so.1 ]] || missing "libfabric $1, which micromamba installs from conda-forge,"
+  fi_info --version | grep "^libfabric: $1\."
 }

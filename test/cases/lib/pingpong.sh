@@ -17,8 +17,11 @@ is_listening() {
 check_side() {
   local layers=1 opened
   [[ $2 != *';'* ]] || layers=2
+  # The alias's RDM has a layered name, but is one provider.
+  if [[ $2 == 'verbs;ofi_rxm' ]] && grep -qE 'registering provider: verbs \([0-9]{4}\.' "$1"; then layers=1; fi
   opened=$(grep -c 'Opened fabric' "$1") || true
-  ((opened == layers)) || fail "$opened layers answered instead of $2"
+  # In libfabric 2, ofi_rxm opens a third for collectives.
+  ((opened == layers || (layers == 2 && opened == 3))) || fail "$opened layers answered instead of $2"
   grep -E '^[0-9.]+[km]? +[0-9]+ +=[0-9]+ ' "$1" || fail "no transfer was acknowledged"
 }
 
