@@ -29,6 +29,7 @@ include test/mpi/Makefile.include
 include test/cross/Makefile.include
 include test/guest/Makefile.include
 include test/faults/Makefile.include
+include test/interop/Makefile.include
 include test/sim/Makefile.include
 include test/fuzz/Makefile.include
 include fabtests/common/Makefile.include

@@ -1,0 +1,17 @@
+#!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause
+# runs-on: 6.12 siw
+# full-runs-on: 6.1 7.3
+# time-limit: 300
+# Native RDM endpoints talk to the stock verbs;ofi_rxm, through a real kernel.
+# shellcheck source=test/cases/lib/stock-peers.sh
+. "$(dirname "$0")/lib/stock-peers.sh"
+
+# A stock endpoint is slow to open under emulation, and these share one.
+scenarios=(-t sizes -t truncation -t burst -t rma -t atomics)
+# iWARP has no immediate data.
+[[ ${FORKVERBS_TEST_DRIVER:-} == siw ]] || scenarios+=(-t rma-with-data)
+[[ ${FORKVERBS_TEST_FULL:-0} == 0 ]] || scenarios+=(-t unexpected -t pieces -t either-calls -t restart -t fork)
+
+step "the alias" "$stock_peers" "${scenarios[@]}" -t crossed alias stock
+finish
