@@ -6,4 +6,4 @@
 . "$(dirname "$0")/lib/case.sh"
 
 FI_FORKVERBS_UNEXPECTED_LIMIT=262144 "$FORKVERBS_BUILD/test/faults/fault_tests" -j 3 \
-  'bad/length/*' 'bad/number/*' bad/keys bad/foreign-msg-caller
+  'bad/length/*' 'bad/number/*' 'bad/rxm/*' bad/keys bad/foreign-msg-caller

@@ -6,8 +6,8 @@
 
 # Folders of equal rank may not include each other. A sub-folder has a rank of its own.
 readonly ranks='base=1 process=2 verbs=3 memory=4 core=5 transport=6 match=6 transport/mlx5=6
-  transport/verbs=7 transport/shm=7 transport/hybrid=8 protocol=9 protocol/native=10
-  msg=11 dgram=11 rdm=11 provider=12 provider/plugin=13'
+  transport/verbs=7 transport/shm=7 transport/hybrid=8 protocol=9 protocol/native=10 protocol/rxm=11
+  protocol/worker=12 msg=13 dgram=13 rdm=13 provider=14 provider/plugin=15'
 
 # Prints each include under the current folder that goes against the order. One file alone tells the
 # protocols which transport they run over.

@@ -96,6 +96,7 @@ TEST_F(MsgFaults, AProbedPeerThatIsAliveNoticesNothing) {
 // Soft-RoCE's doorbell is a system call, which fails once the process has changed its credentials.
 TEST_F(MsgFaults, ASendWhoseDoorbellFailsEndsTheConnectionAndCompletesOnce) {
   const BarePair pair(domain);
+  if (ibv_qp_to_qp_ex(newest_queue_pair) != nullptr) GTEST_SKIP() << "this device's doorbell cannot fail";
   static decltype(ibv_context_ops::post_send) real;
   ibv_context_ops& driver = newest_queue_pair->context->ops;
   real = std::exchange(driver.post_send, [](ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) {

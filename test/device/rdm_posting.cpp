@@ -97,6 +97,26 @@ TEST_F(Posting, ABatchOfAnyKindCompletesThoughNothingEndsIt) {
   }
 }
 
+TEST_F(Posting, ACallThatFailsSendsTheBatchBeforeIt) {
+  Transfer& spare = a.filled(8);
+  const fi_addr_t to = a.address_of(b);
+  const fi_msg fenced{spare.iov(), nullptr, 1, to};
+  const std::array<std::function<ssize_t()>, 5> failing{
+      [&] { return fi_inject(a.ep(), &spare, size_t{1} << 20, to); },
+      [&] { return fi_sendmsg(a.ep(), &fenced, FI_TRIGGER); },
+      [&] { return fi_write(a.ep(), nullptr, 8, nullptr, to, 0, 0, nullptr); },
+      [&] { return fi_atomic(a.ep(), &spare, 1, nullptr, to, 0, 0, FI_FLOAT, FI_BOR, nullptr); },
+      [&] { return fi_recv(a.ep(), nullptr, 8, nullptr, to, nullptr); }};
+  for (const auto& call : failing) {
+    a.paused = true;
+    Transfer& sent = a.send(b, {.flags = FI_MORE});
+    ASSERT_LT(call(), 0);
+    expect_received(sent, b.receive());
+    a.paused = false;
+    succeed(sent);
+  }
+}
+
 // More than a window of them, so that their credits have to come back.
 TEST_F(Posting, CqDataKeepsItsOrderAndAllItsBitsWhetherOrNotItFitsInAWrite) {
   constexpr std::array<uint64_t, 5> values{0, 0x01020304, UINT32_MAX, uint64_t{UINT32_MAX} + 1, UINT64_MAX};

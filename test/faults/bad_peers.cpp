@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "protocol/native/handshake.hpp"
-#include "test/faults/raw_peer.hpp"
 #include "test/faults/scenarios.hpp"
+#include "test/faults/target.hpp"
 
 namespace faults {
 namespace {
@@ -16,40 +16,7 @@ namespace {
 using namespace forkverbs::protocol::native::wire;
 using faults::Bytes;
 
-constexpr size_t page = 4096;
-constexpr uint64_t untouched = 7;
 constexpr size_t max_frame = 8320;
-constexpr size_t max_eager_message = 65536;
-
-Bytes filler(size_t length) {
-  return Bytes(length, std::byte{'x'});
-}
-
-// The endpoint under test, with a sound peer and some memory.
-struct Target {
-  explicit Target(fi_ep_type type) : domain(options_for(type)) {
-    fill_pattern(local.slice(), untouched);
-    fill_pattern(exposed_pages.slice(), untouched);
-    exchange(pair.client(), pair.server(), 1, 0);
-  }
-
-  Endpoint& endpoint() { return pair.server(); }
-  std::function<void()> progress() {
-    return [this] { endpoint().progress(); };
-  }
-  void require_unharmed() {
-    check_pattern(local.slice(), untouched, "memory without remote access");
-    check_pattern(exposed_pages.slice(), untouched, "the exposed region and the page after it");
-    exchange(pair.server(), pair.client(), 20000, 1);
-  }
-
-  Domain domain;
-  Buffer local{domain, page};
-  Mapping exposed_pages{2 * page};
-  Region exposed{domain, exposed_pages.data(), page, any_access};
-  Buffer scratch{domain, 2 * max_eager_message};
-  Pair pair{domain};
-};
 
 // A raw peer that has shaken hands properly.
 class Rogue : public RawPeer {
@@ -95,16 +62,6 @@ void answer_rts(Target& target, Rogue& rogue, const std::function<Bytes(uint32_t
 // Until the target disconnects.
 void repeat(Rogue& rogue, const Bytes& frame, size_t most) {
   for (size_t i = 0; i < most && rogue.send(frame) == IBV_WC_SUCCESS;) ++i;
-}
-
-// Sends `frames` to a posted receive, which must fail and stay within its buffer.
-void spoil_receive(Target& target, Rogue& rogue, const std::vector<Bytes>& frames) {
-  fill_pattern(target.scratch.slice(), untouched);
-  Operation receive;
-  target.endpoint().post_receive(receive, target.scratch.slice(max_eager_message, max_eager_message));
-  for (const Bytes& frame : frames) rogue.send(frame);
-  require(target.endpoint().await(receive) != 0, "the receive succeeded");
-  check_pattern(target.scratch.slice(0, max_eager_message), untouched, "the memory before a receive");
 }
 
 // Soft-RoCE does not tell the target that it has refused a write, so the target finds out when it sends.

@@ -52,6 +52,7 @@ int run(int argc, char** argv) {
   add_lost_peers(all);
   add_live_peers(all);
   add_bad_peers(all);
+  add_bad_rxm_peers(all);
   Scenarios chosen = select(all, {argv + optind, argv + argc});
   if (is_other_host) be_peers(chosen, port);
 

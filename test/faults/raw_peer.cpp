@@ -135,6 +135,11 @@ ibv_wc_status RawPeer::write(RemoteSlice to, size_t length) {
               length);
 }
 
+ibv_wc_status RawPeer::read(RemoteSlice from, size_t length) {
+  return post({.opcode = IBV_WR_RDMA_READ, .wr = {.rdma = {from.address, static_cast<uint32_t>(from.key)}}},
+              length);
+}
+
 Bytes RawPeer::receive() {
   const ibv_wc completion = next_completion(id_->recv_cq);
   require(completion.status == IBV_WC_SUCCESS, "a raw receive failed");

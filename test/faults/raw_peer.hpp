@@ -55,6 +55,7 @@ class RawPeer {
   // Each waits for its completion, and returns the status.
   ibv_wc_status send(const Bytes& frame);
   ibv_wc_status write(RemoteSlice to, size_t length);
+  ibv_wc_status read(RemoteSlice from, size_t length);
   Bytes receive();
   void await_disconnection();
 

@@ -11,6 +11,8 @@ void add_lost_peers(Scenarios& scenarios);
 void add_live_peers(Scenarios& scenarios);
 // bad/*: a peer that breaks the protocol.
 void add_bad_peers(Scenarios& scenarios);
+// bad/rxm/*: the same in ofi_rxm's protocol.
+void add_bad_rxm_peers(Scenarios& scenarios);
 
 // The scenario's own peer on the other host.
 Address remote_peer();

@@ -198,9 +198,9 @@ Status Memory::prepare(Buffers& buffers, IovList parts, void* const* /*descripto
   return {};
 }
 
-Result<bool> Memory::prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length,
-                                   void* owner) {
-  FV_TRY(prepare(buffers, parts, descriptors, Use::write, length));
+Result<bool> Memory::prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, Use use,
+                                   size_t length, void* owner) {
+  FV_TRY(prepare(buffers, parts, descriptors, use, length));
   if (Network::current().one_in(2)) return true;
   const BySimulation scope;
   buffers.owner_ = std::make_shared<void*>(owner);

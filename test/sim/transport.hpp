@@ -129,8 +129,8 @@ class Memory {
   static Status check_writable(IovList /*parts*/) { return {}; }
   static bool can_invalidate() { return true; }
   static Status prepare(Buffers& buffers, IovList parts, void* const* descriptors, Use use, size_t length);
-  Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, size_t length,
-                             void* owner);
+  Result<bool> prepare_later(Buffers& buffers, IovList parts, void* const* descriptors, Use use,
+                             size_t length, void* owner);
 
   template <class Function>
   bool with_access(std::span<const Range> ranges, uint64_t /*rights*/, Function function) {
@@ -143,6 +143,7 @@ class Memory {
   std::optional<uint32_t> remote_key(uint64_t key) const {
     return key == Region::lasting_key ? std::optional{region_.own_key()} : std::nullopt;
   }
+  static uint64_t whole_key(uint64_t key) { return key; }
   uint16_t key_generation() const { return region_.generation; }
   bool covers(uint64_t address, size_t length) const;
 
@@ -177,6 +178,8 @@ class Channel {
   static bool pull(IovList /*parts*/, std::span<const Range> /*ranges*/) {
     report_broken("only a local channel pulls");
   }
+  static void make_foreign() { report_broken("native peers speak the native protocol"); }
+  static bool is_foreign() { return false; }
   static bool is_fenced() { return false; }
 
   void ping();
@@ -238,6 +241,7 @@ class Transport {
   Status open(const SocketAddress& address, Events<Channel>& events, Handshake<Channel>& handshake);
   static void set_type_of_service(std::optional<uint8_t> /*type*/) {}
   static void expect_rma() {}
+  static void allow_foreign(size_t /*frame_size*/, bool /*is_expected*/) {}
   Status bind(const SocketAddress& address);
   Status listen();
   Status connect(Channel& channel, const SocketAddress& to);

@@ -14,9 +14,6 @@ namespace forkverbs {
 // traffic allocates nothing and a flood leaves little behind.
 class BlockPool {
  public:
-  // For an object and its payload together.
-  static constexpr size_t max_size = 120'000;
-
   BlockPool() = default;
   BlockPool(const BlockPool&) = delete;
   BlockPool& operator=(const BlockPool&) = delete;
@@ -30,7 +27,7 @@ class BlockPool {
   template <class T>
   [[gnu::always_inline]] T* create(size_t payload) noexcept {
     const auto [index, size] = class_of(sizeof(T) + payload);
-    void* block = free_[index];
+    void* block = index < free_.size() ? free_[index] : nullptr;
     if (block != nullptr) [[likely]] {
       free_[index] = free_[index]->next;
       kept_ -= size;
@@ -44,7 +41,7 @@ class BlockPool {
   [[gnu::always_inline]] void destroy(T& object, size_t payload) noexcept {
     const auto [index, size] = class_of(sizeof(T) + payload);
     object.~T();
-    if (kept_ >= budget) [[unlikely]]
+    if (kept_ >= budget || index >= free_.size()) [[unlikely]]
       return ::operator delete(&object);
     free_[index] = new (&object) Block{free_[index]};
     kept_ += size;
@@ -68,6 +65,7 @@ class BlockPool {
     return {8 * (shift - 5) + (last >> shift), (((last >> shift) + 1) << shift) - 8};
   }
 
+  // Blocks of more than 128 KiB are not kept.
   std::array<Block*, 80> free_{};
   size_t kept_ = 0;
 };

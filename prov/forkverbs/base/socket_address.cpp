@@ -40,6 +40,15 @@ size_t SocketAddress::size() const noexcept {
   }
 }
 
+std::span<const std::byte> SocketAddress::host() const noexcept {
+  switch (family()) {
+    case AF_INET: return std::as_bytes(std::span{&v4_.sin_addr, 1});
+    case AF_INET6: return std::as_bytes(std::span{&v6_.sin6_addr, 1});
+    case AF_IB: return std::as_bytes(std::span{&ib_.sib_addr, 1});
+    default: return {};
+  }
+}
+
 uint16_t SocketAddress::port() const noexcept {
   switch (family()) {
     case AF_INET: return ntohs(v4_.sin_port);

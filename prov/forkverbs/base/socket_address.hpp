@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <span>
 
 namespace forkverbs {
 
@@ -27,6 +28,8 @@ class SocketAddress {
   sockaddr* get() noexcept { return &any_; }
   const sockaddr* get() const noexcept { return &any_; }
 
+  // The IP address or the GID, in network byte order.
+  std::span<const std::byte> host() const noexcept;
   // In host byte order.
   uint16_t port() const noexcept;
   SocketAddress with_port(uint16_t port) const noexcept;

@@ -20,6 +20,9 @@ class CqReader {
     if (cq_ != nullptr && !cq_->is_empty()) cq_ = nullptr;
   }
 
+  // All further entries go the usual way.
+  void stop() noexcept { cq_ = nullptr; }
+
   bool wants(const Cq& cq) const noexcept { return &cq == cq_ && room_ != 0; }
   // In place of Cq::complete. False if the entry has to be queued after all.
   [[gnu::always_inline]] bool take(const Cq& cq, const fi_cq_tagged_entry& entry) noexcept {

@@ -30,7 +30,7 @@ struct alignas(cache_line) LockGroup {
 class alignas(cache_line) Guarded : public Hook<LockGroup> {
  public:
   // Adds the control lock inside a guard. That lock comes first, so the group's is let go meanwhile, and
-  // other threads may have used the group by the time that this is made.
+  // other threads may have used the group before this is constructed.
   class Escalated {
    public:
     explicit Escalated(Guarded& object) noexcept {

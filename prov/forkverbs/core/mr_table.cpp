@@ -25,6 +25,20 @@ Mr* MrTable::find_by_software_key(uint32_t key) const noexcept {
   return region != nullptr && region->rkey() == key ? region : nullptr;
 }
 
+Mr* MrTable::find_by_hardware_key(uint32_t key) noexcept {
+  const auto has_key = [key](const Mr& region) {
+    return region.is_remote() && region.is_current() && region.rkey() == key;
+  };
+  Mr* found = regions_.find(last_found_slot_);
+  if (found != nullptr && has_key(*found)) return found;
+  found = nullptr;
+  regions_.for_each([&](Mr& region) {
+    if (has_key(region)) found = &region;
+  });
+  if (found != nullptr) last_found_slot_ = LastingKey::slot(found->key);
+  return found;
+}
+
 std::unordered_set<const void*> MrTable::descriptors() {
   const std::lock_guard guard{lock_};
   std::unordered_set<const void*> all{regions_.size()};

@@ -55,7 +55,7 @@ class MrTable {
   // How many times the domain has been inherited.
   uint16_t generation() const noexcept { return generation_; }
 
-  // Hold it to call any of the next five, and for as long as the region found is in use.
+  // Hold it to call any of the next six, and for as long as the region found is in use.
   process::Mutex& lock() noexcept { return lock_; }
 
   // Returns the region's slot.
@@ -64,6 +64,8 @@ class MrTable {
   Mr* find(uint64_t lasting_key) const noexcept;
   uint32_t next_software_key(uint32_t slot) noexcept { return SoftwareKey::make(slot, ++software_keys_); }
   Mr* find_by_software_key(uint32_t key) const noexcept;
+  // Among the regions that peers may access. It may look at all of them.
+  Mr* find_by_hardware_key(uint32_t key) noexcept;
 
   // Those of the regions that are open. May throw std::bad_alloc.
   std::unordered_set<const void*> descriptors();
@@ -77,6 +79,8 @@ class MrTable {
   KeyKind key_kind_;
   uint16_t generation_ = 0;
   uint32_t software_keys_ = 0;
+  // Where find_by_hardware_key() looks first.
+  uint32_t last_found_slot_ = 0;
   process::ObjectLock lock_{process::Rank::table};
   IdTable<Mr> regions_;
 };

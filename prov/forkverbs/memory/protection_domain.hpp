@@ -19,7 +19,7 @@ class ProtectionDomain {
   // For QPs and SRQs.
   ibv_pd* for_queues() const noexcept { return parent_ ? parent_.get() : pd_.get(); }
 
-  // The same for those of a thread domain.
+  // A parent domain for the queues of one thread domain, with the same allocator as for_queues().
   Result<verbs::Pd> create_parent(ibv_td* thread_domain) noexcept;
 
   // An extended CQ takes no lock, and can be read with ibv_start_poll.

@@ -26,7 +26,7 @@ class TransferPins {
     bind,
     // A peer reads them with the registration's own key, so that is never kept.
     expose,
-    // On iWARP, a peer writes the answer to a read into them. That registration is never kept either.
+    // A peer writes into them, as iWARP does to answer a read. That registration is never kept either.
     sink,
   };
 

@@ -10,23 +10,11 @@ void append(CmMessage& message, Bytes bytes) noexcept {
   for (const std::byte each : bytes) message.push_back(each);
 }
 
-void append_gid(CmMessage& message, const SocketAddress& address) noexcept {
-  append(message,
-         std::as_bytes(std::span{&address, 1}).subspan(offsetof(sockaddr_ib, sib_addr), sizeof(ib_addr)));
-}
-
 }  // namespace
 
 CmMessage encode_request(Bytes data, const SocketAddress& source, const SocketAddress& destination) noexcept {
   CmMessage message;
-  if (destination.family() == AF_IB) {
-    // Two versions, left at zero so that the kernel asks for no IP interface, and the port.
-    const std::array<uint8_t, 4> start{0, 0, static_cast<uint8_t>(source.port() >> 8),
-                                       static_cast<uint8_t>(source.port())};
-    append(message, std::as_bytes(std::span{start}));
-    append_gid(message, source);
-    append_gid(message, destination);
-  }
+  if (destination.family() == AF_IB) append(message, transport::ib_request_header(source, destination));
   message.push_back(static_cast<std::byte>(data.size()));
   append(message, data);
   return message;

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <span>
 
-#include "base/socket_address.hpp"
+#include "transport/verbs/cm.hpp"
 
 // The private data of connection messages, as the stock verbs provider lays it out: a length byte and then
 // the application's data, since some transports pad the message. Between AF_IB addresses a request starts
@@ -16,7 +16,7 @@ using Bytes = std::span<const std::byte>;
 
 // What is left of the smallest message, a request.
 inline constexpr size_t max_cm_data = 55;
-inline constexpr size_t ib_header_size = 36;
+inline constexpr size_t ib_header_size = sizeof(transport::IbRequestHeader);
 
 using CmMessage = boost::container::static_vector<std::byte, ib_header_size + 1 + max_cm_data>;
 

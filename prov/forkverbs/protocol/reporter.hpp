@@ -26,6 +26,7 @@ class Reporter {
     // Earlier failures are the parent's to hear of.
     if (mode == Mode::inherited) unawaited_entry_ = unreported_error_ = 0;
   }
+  bool is_closing() const noexcept { return mode_ == Mode::closing; }
   // The positive error of a transmit whose failure no CQ could be told of, or zero. A program that only
   // injects has no cause to read its CQ, so such a transmit's unread entry counts too.
   int unreported_error() const noexcept {
@@ -50,13 +51,13 @@ class Reporter {
   }
 
   // Whether a transmit may complete as soon as its bytes have been copied. It then goes on as an inject, with
-  // the flags of as_reported(), so a failure is told as an inject's is.
+  // the flags of as_inject(), so a failure is told as an inject's is.
   static bool ends_when_copied(uint64_t flags) noexcept {
     constexpr uint64_t later = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE | FI_READ;
     return (flags & (FI_INJECT_COMPLETE | later)) == FI_INJECT_COMPLETE;
   }
-  // Without its direction, nothing counts it again.
-  static uint64_t as_reported(uint64_t flags) noexcept {
+  // The direction is left out, so that no counter counts the transmit a second time.
+  static uint64_t as_inject(uint64_t flags) noexcept {
     return (flags & ~(FI_COMPLETION | FI_SEND | FI_WRITE)) | FI_INJECT | core::no_context;
   }
 

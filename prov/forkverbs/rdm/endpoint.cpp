@@ -68,7 +68,7 @@ void Endpoint::let_go_of_regions() {
 Status Endpoint::build() {
   worker_.reset();
   let_go_of_regions();
-  auto worker = std::make_unique<protocol::native::Worker>(*this, reporter_, inbox_);
+  auto worker = std::make_unique<protocol::worker::Worker>(*this, reporter_, inbox_);
   worker->transport().set_type_of_service(core::type_of_service(info()));
   if (info().caps == 0 || (info().caps & FI_RMA) != 0) worker->transport().expect_rma();
   FV_TRY(worker->open(address_));
@@ -80,6 +80,7 @@ void Endpoint::abandon(bool torn) noexcept {
   progress_thread_.join();
   // The parent keeps its port.
   address_ = address_.with_port(0);
+  has_unknown_name_ = true;
   if (torn) {
     static_cast<void>(worker_.release());
     const size_t min_multi_receive = inbox_.min_multi_receive();
@@ -143,10 +144,13 @@ Status Endpoint::enable() {
 Status Endpoint::start() noexcept {
   const uint64_t caps = info().caps;
   Status status = worker_->start(
-      *av_, {.transmit_limit =
-                 std::clamp(info().tx_attr->size, protocol::default_transmits, protocol::max_transmits),
-             .is_rma_target = caps == 0 || (caps & (FI_RMA | FI_ATOMIC)) != 0,
-             .wants_rma_notices = (caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access()});
+      *av_,
+      {.transmit_limit =
+           std::clamp(info().tx_attr->size, protocol::default_transmits, protocol::max_transmits),
+       .is_rma_target = caps == 0 || (caps & (FI_RMA | FI_ATOMIC)) != 0,
+       .wants_rma_notices = (caps & FI_RMA_EVENT) != 0 || reporter_.counts_remote_access(),
+       // A program written for ofi_rxm may put the address that it read before the fork in its messages.
+       .is_muted = settings.answers_as_rxm && has_unknown_name_ && (caps & FI_SOURCE) == 0});
   for_each_pollable([&](core::Pollable& pollable) {
     for (const int fd : worker_->transport().fds()) {
       if (status && fd >= 0) status = pollable.watch(fd);
@@ -239,8 +243,15 @@ int Endpoint::set_option(int level, int name, const void* value, size_t length) 
   return core::set_option(inbox_.min_multi_receive(), value, length);
 }
 
-int Endpoint::get_name(void* address, size_t* length) const noexcept {
-  return worker_->transport().address().copy_to(address, length);
+int Endpoint::get_name(void* address, size_t* length) noexcept {
+  const int result = worker_->transport().address().copy_to(address, length);
+  if (result == 0) note_name_known();
+  return result;
+}
+
+void Endpoint::note_name_known() noexcept {
+  has_unknown_name_ = false;
+  worker_->allow_transmits();
 }
 
 // An enabled endpoint may take it too, which lets a daemon have its dead parent's port.
@@ -248,9 +259,11 @@ Status Endpoint::set_name(const void* address, size_t length) noexcept {
   auto name = SocketAddress::from(address, length);
   if (!name || name->family() != address_.family()) return fail(FI_EINVAL);
   if (name->is_wildcard()) name = address_.with_port(name->port());
-  if (*name == worker_->transport().address()) return {};
-  FV_TRY(worker_->rename(*name));
-  address_ = *name;
+  if (*name != worker_->transport().address()) {
+    FV_TRY(worker_->rename(*name));
+    address_ = *name;
+  }
+  note_name_known();
   return {};
 }
 

@@ -3,7 +3,7 @@
 
 #include "core/endpoint.hpp"
 #include "process/thread.hpp"
-#include "protocol/native/worker.hpp"
+#include "protocol/worker/worker.hpp"
 
 namespace forkverbs::rdm {
 
@@ -31,7 +31,7 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
     return worker_->receive_fast(request, request.peer | ignored_source_);
   }
   ssize_t receive(const core::Message& request) noexcept {
-    return worker_->receive(request, request.peer | ignored_source_);
+    return worker_->flushing_on_error(worker_->receive(request, request.peer | ignored_source_));
   }
   [[gnu::always_inline]] ssize_t transfer(const core::Rma& request) noexcept {
     return worker_->transfer(request);
@@ -69,8 +69,9 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   ssize_t cancel(void* context) noexcept;
   int get_option(int level, int name, void* value, size_t* length) noexcept;
   int set_option(int level, int name, const void* value, size_t length) noexcept;
-  int get_name(void* address, size_t* length) const noexcept;
+  int get_name(void* address, size_t* length) noexcept;
   Status set_name(const void* address, size_t length) noexcept;
+  void note_name_known() noexcept;
 
   void address_added(fi_addr_t index, const core::RawAddress& address) noexcept override;
   void address_removed(fi_addr_t index, const core::RawAddress& address) noexcept override;
@@ -78,8 +79,10 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   template <class Visit>
   void for_each_pollable(Visit visit);
 
-  std::unique_ptr<protocol::native::Worker> worker_;
+  std::unique_ptr<protocol::worker::Worker> worker_;
   bool is_enabled_ = false;
+  // It was inherited, and the child has neither read nor set its new address.
+  bool has_unknown_name_ = false;
   // All ones, which is any source, without FI_DIRECTED_RECV.
   fi_addr_t ignored_source_;
   protocol::Reporter reporter_;

@@ -72,8 +72,8 @@ inline constexpr size_t max_parts = 4;
 // A local peer can change a longer frame during Events::on_frame, so copy each field before checking it.
 inline constexpr size_t longest_private_frame = 256;
 
-// Whether we will read a transfer's buffers, write them, or let the peer read them.
-enum class Use : uint8_t { read, write, expose };
+// Whether we will read a transfer's buffers, write them, let the peer read them, or let it write them.
+enum class Use : uint8_t { read, write, expose, fill };
 
 enum class State : uint8_t { resolving, asking, accepting, established, closing };
 
@@ -167,6 +167,10 @@ concept IsChannel = requires(C channel, Bytes bytes, Body body, Cookie cookie, S
   // peer copies from them into `parts` at once, or returns false.
   { channel.is_local() } -> std::same_as<bool>;
   { channel.pull(body.parts, std::span<const Range>{}) } -> std::same_as<bool>;
+  // A foreign channel's peer is not forkverbs. It may send more than was reserved, so its frames land in
+  // buffers of their own, which the transport sets aside. Ask for that before connecting or accepting.
+  channel.make_foreign();
+  { channel.is_foreign() } -> std::same_as<bool>;
   // Whether frames are turned down until a write has finished, which takes our progress and not the peer's.
   { channel.is_fenced() } -> std::same_as<bool>;
   // Whether the next few requests will be taken.
@@ -195,14 +199,15 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
   { M::key_of(pointer, parts[0], use) } -> std::same_as<LocalKey>;
   // Finds or makes keys. It fails only for memory that is not there. Other threads may run meanwhile.
   { memory.prepare(buffers, parts, &pointer, use, length) } -> std::same_as<Status>;
-  // The same for Use::write, from within an event. If it returns false, Events::on_prepared follows.
-  { memory.prepare_later(buffers, parts, &pointer, length, pointer) } -> std::same_as<Result<bool>>;
+  // The same from within an event. If it returns false, Events::on_prepared follows.
+  { memory.prepare_later(buffers, parts, &pointer, use, length, pointer) } -> std::same_as<Result<bool>>;
   // In place of those, for a long message that will be pulled or copied. The first costs least.
   { memory.check_mapped(parts) } -> std::same_as<Status>;
   { memory.check_readable(parts) } -> std::same_as<Status>;
   { memory.check_writable(parts) } -> std::same_as<Status>;
   { buffers.key(length) } -> std::same_as<LocalKey>;
-  // After IsChannel's expose(): fills in the ranges, and returns their number. Zero if it could not expose.
+  // After IsChannel's expose(), or for Use::fill: writes the ranges, and returns their number. Zero if the
+  // peer cannot be given access.
   { buffers.describe(out) } -> std::same_as<size_t>;
   // Whether SendOptions::invalidate may be used.
   { memory.can_invalidate() } -> std::same_as<bool>;
@@ -212,6 +217,8 @@ concept IsMemory = requires(M memory, Buffers buffers, IovList parts, void* poin
     } -> std::same_as<bool>;
   // The transport's own key for a region that peers may access.
   { memory.remote_key(key) } -> std::same_as<std::optional<uint32_t>>;
+  // The whole key of the region that this one names, or names by its lower half alone.
+  { memory.whole_key(key) } -> std::same_as<uint64_t>;
 };
 
 // progress() takes a handler, whose member type Owner is the final class of Events.
@@ -224,9 +231,11 @@ concept IsTransport = IsChannel<typename T::Channel, typename T::Buffers> &&
     IsMemory<typename T::Memory, typename T::Buffers> &&
     requires(T transport, typename T::Channel channel, SocketAddress address,
              Events<typename T::Channel>& events, Handshake<typename T::Channel>& handshake, int number) {
-  // Call these two before open(). The first is for the packets of its connections.
+  // Call these three before open(). The first is for the packets of its connections. The last gives the
+  // longest frame of a foreign channel, and whether the first channel will probably be one.
   transport.set_type_of_service(std::nullopt);
   transport.expect_rma();
+  transport.allow_foreign(number, true);
   { transport.open(address, events, handshake) } -> std::same_as<Status>;
   { transport.bind(address) } -> std::same_as<Status>;
   { transport.listen() } -> std::same_as<Status>;

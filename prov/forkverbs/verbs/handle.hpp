@@ -32,7 +32,8 @@ class Handle {
   }
   ~Handle() { reset(); }
 
-  // Runs a call that returns the object, or null with errno set. `what` completes "cannot ...".
+  // Runs a call that returns the object, or null with errno set. `what` completes "cannot ...", or is
+  // null if the caller can do without the object.
   template <class Create>
   static Result<Handle> make(const char* what, Create create) noexcept;
 
@@ -82,8 +83,9 @@ Result<Handle<T, destroy>> Handle<T, destroy>::make(const char* what, Create cre
   T* object = create();
   fresh_addresses.reset();
   if constexpr (may_map) process::claim_new_mappings(object);
-  if (object == nullptr) return report_failure(what, errno != 0 ? errno : ENOMEM);
-  return Handle{object};
+  if (object != nullptr) return Handle{object};
+  const int error = errno != 0 ? errno : ENOMEM;
+  return what != nullptr ? report_failure(what, error) : fail(error);
 }
 
 // These two verbs are static, so they would make a different type in each source file.

@@ -124,10 +124,14 @@ Outcome Atomics::on_atomic(Connection& connection, uint8_t flags, Bytes body) no
     return Outcome::violation;
   std::array<wire::Range, max_parts> copies;
   for (size_t i = 0; i < atomic.range_count; ++i) copies[i] = wire::snapshot(in_frame[i]);
-  const std::span ranges{copies.data(), atomic.range_count};
+  const std::span<const wire::Range> ranges{copies.data(), atomic.range_count};
   const size_t length = wire::total_length(ranges);
   if (length > std::min(max_atomic, connection.segment_size())) return Outcome::violation;
+  return serve(connection, flags, atomic, ranges, length, body);
+}
 
+Outcome Atomics::serve(Connection& connection, uint8_t flags, const wire::Atomic& atomic,
+                       std::span<const wire::Range> ranges, size_t length, Bytes body) noexcept {
   const auto kind = static_cast<AtomicKind>(atomic.form);
   const bool fetches = kind != AtomicKind::write;
   const bool writes = atomic.op != FI_ATOMIC_READ;

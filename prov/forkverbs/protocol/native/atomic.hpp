@@ -30,6 +30,10 @@ class Atomics {
   Outcome on_reply(AtomicOperation& atomic, int error, Bytes payload) noexcept;
 
   Outcome on_atomic(Connection& connection, uint8_t flags, Bytes body) noexcept;
+  // What on_atomic() does once it has read its frame. `length` is that of the ranges, and `body` has the
+  // values.
+  Outcome serve(Connection& connection, uint8_t flags, const wire::Atomic& atomic,
+                std::span<const wire::Range> ranges, size_t length, Bytes body) noexcept;
 
  private:
   Operations& operations_;

@@ -30,7 +30,7 @@ void Connection::tell(uint8_t flag) noexcept {
 
 bool Connection::send_reply(uint32_t id, wire::Verdict verdict, iovec payload) noexcept {
   if (!send(wire::Reply{id, verdict}, {.body = {{&payload, 1}, 0, payload.iov_len}})) return false;
-  --replies_due_;
+  reply_sent();
   return true;
 }
 
@@ -45,14 +45,17 @@ void Connection::start_watching() noexcept {
 }
 
 void Connection::set_stalled(bool is_stalled) noexcept {
-  is_settled_ = !is_stalled;
+  is_stalled_ = is_stalled;
+  is_settled_ = !is_stalled && !is_rxm();
   if (is_stalled) watch();
-  if (carries_requests()) peer_->direct = is_stalled || flow_.is_held() || has_said_goodbye_ ? nullptr : this;
+  if (!carries_requests()) return;
+  const bool is_ready = !is_stalled && !flow_.is_held() && !has_said_goodbye_;
+  (is_rxm() ? peer_->ready_rxm : peer_->ready) = is_ready ? this : nullptr;
 }
 
 // A transmit that was turned away for want of credit waits too, though it is in no queue.
 bool Connection::waits_for_peer() const noexcept {
-  return !is_settled_ || !operations_.empty() || !flow_.can_send();
+  return is_stalled_ || !operations_.empty() || !flow_.can_send();
 }
 
 bool Connection::is_unused() const noexcept {
@@ -85,7 +88,8 @@ void Connection::control_received(uint8_t flags) noexcept {
 void Connection::close(int error) noexcept {
   Channel::close(error);
   is_settled_ = false;
-  if (carries_requests()) peer_->direct = peer_->connection = nullptr;
+  is_stalled_ = true;
+  if (carries_requests()) peer_->ready = peer_->ready_rxm = peer_->connection = nullptr;
   for (Operation& operation : operations_) operation.dequeue();
 }
 

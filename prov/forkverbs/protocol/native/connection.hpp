@@ -33,6 +33,19 @@ struct Contents {
   bool more = false;
 };
 
+// What a connection knows of a peer that speaks ofi_rxm's protocol.
+struct RxmPeer {
+  // Its process id, and its number for the connection.
+  uint32_t process = 0;
+  uint32_t index = 0;
+  // Whether both sides count credits.
+  bool has_credits = false;
+  // For each of our messages that goes in segments.
+  uint64_t last_message_id = 0;
+  // Rendezvous receives that wait for the peer to finish writing.
+  List<Operation, InQueue> being_written;
+};
+
 // The protocol's end of a channel: what the peer agreed to, the credits, and the operations in progress.
 class Connection : private Channel,
                    public Hook<>,
@@ -54,6 +67,9 @@ class Connection : private Channel,
   bool is_established() const noexcept { return state() == transport::State::established; }
   bool is_closing() const noexcept { return state() == transport::State::closing; }
   bool carries_requests() const noexcept { return peer_->connection == this; }
+
+  bool is_rxm() const noexcept { return is_foreign(); }
+  RxmPeer& rxm() noexcept { return rxm_; }
 
   // The terms.
   void agree_to(const wire::Hello& hello) noexcept;
@@ -100,15 +116,13 @@ class Connection : private Channel,
   [[gnu::always_inline]] bool send(const Fields& fields, const Contents& contents = {}) noexcept {
     return send(Fields::type, wire::bytes_of(fields), contents);
   }
-  // Sends a frame with an id by which the peer can answer, and begins the operation.
-  template <class Op, class Fields>
-  [[gnu::always_inline]] bool ask(Op& operation, Fields fields, const Contents& contents = {}) noexcept {
-    constexpr bool gets_reply = Fields::type != wire::Type::rts && Fields::type != wire::Type::cts;
+  // Calls `post(id)` to send a request that the peer will answer by that id, and begins the operation.
+  template <class Op, class Post>
+  [[gnu::always_inline]] bool ask_with(Op& operation, bool gets_reply, Post post) noexcept {
     if (gets_reply && !may_await_reply()) return false;
     const auto id = awaiting_.insert(operation);
     if (!id) return false;
-    fields.id = *id;
-    if (!send(fields, contents)) {
+    if (!post(*id)) {
       awaiting_.erase(*id);
       return false;
     }
@@ -117,6 +131,16 @@ class Connection : private Channel,
     begin(operation);
     watch();
     return true;
+  }
+  // The same for a frame that has an id among its fields.
+  template <class Op, class Fields>
+  [[gnu::always_inline]] bool ask(Op& operation, Fields fields, const Contents& contents = {}) noexcept {
+    constexpr bool gets_reply = Fields::type != wire::Type::rts && Fields::type != wire::Type::cts;
+    return ask_with(
+        operation, gets_reply, [&](uint32_t id) __attribute__((always_inline)) {
+          fields.id = id;
+          return send(fields, contents);
+        });
   }
   bool send_control() noexcept;
   // Has the next control frame carry this flag.
@@ -130,6 +154,12 @@ class Connection : private Channel,
     return is_settled_ && is_established() && responses_.empty() && !flow_.has_news();
   }
   Operation* awaiting(uint32_t id) const noexcept { return awaiting_.find(id); }
+  // Null unless the peer's id names an operation of this kind.
+  template <class Op>
+  Op* awaiting(uint64_t id) const noexcept {
+    Operation* operation = id <= UINT32_MAX ? awaiting_.find(id) : nullptr;
+    return operation != nullptr && operation->kind == Op::own_kind ? static_cast<Op*>(operation) : nullptr;
+  }
   void stop_awaiting(Operation& operation) noexcept {
     awaiting_.erase(std::exchange(operation.id, wire::no_id));
   }
@@ -138,8 +168,11 @@ class Connection : private Channel,
     --replies_awaited_;
   }
   // A peer that asks for more replies than this has broken the protocol.
-  bool may_owe_reply() const noexcept { return replies_due_ < wire::max_replies_due; }
+  bool may_owe_reply() const noexcept {
+    return replies_due_ < wire::max_replies_due || (is_rxm() && replies_due_ < max_rxm_replies_due);
+  }
   void owe_reply() noexcept { ++replies_due_; }
+  void reply_sent() noexcept { --replies_due_; }
   // A short reply that can go at once needs no operation.
   bool can_reply_inline(size_t length) const noexcept {
     return can_respond() && length < inline_bound_ && flow_.can_send() && has_room();
@@ -179,7 +212,8 @@ class Connection : private Channel,
   }
   // Records whether the last attempt to send left anything behind.
   void set_stalled(bool is_stalled) noexcept;
-  // Whether an arriving frame cannot make anything else possible, and is within its credits.
+  bool is_stalled() const noexcept { return is_stalled_; }
+  // Whether an arriving frame is a native one, cannot make anything else possible, and is within its credits.
   bool is_settled() const noexcept { return is_settled_; }
   bool waits_for_peer() const noexcept;
   bool is_unused() const noexcept;
@@ -200,6 +234,9 @@ class Connection : private Channel,
   bool is_distrusted() const noexcept { return is_distrusted_; }
 
  private:
+  // ofi_rxm's transmit queue has this many entries, unless its user asks for more.
+  static constexpr uint32_t max_rxm_replies_due = 65536;
+
   bool may_await_reply() const noexcept { return replies_awaited_ < wire::max_replies_due; }
   void start_watching() noexcept;
 
@@ -213,6 +250,7 @@ class Connection : private Channel,
   size_t inline_bound_ = 0;
   size_t segment_size_ = 0;
   bool is_settled_ = false;
+  bool is_stalled_ = true;
   bool is_distrusted_ = false;
   bool has_said_goodbye_ = false;
   bool has_heard_goodbye_ = false;
@@ -226,6 +264,7 @@ class Connection : private Channel,
   Operation* assembling_ = nullptr;
   std::unordered_map<uint64_t, uint32_t> inherited_keys_;
   std::array<Silence, 3> silences_{};
+  RxmPeer rxm_;
 };
 
 }  // namespace forkverbs::protocol::native

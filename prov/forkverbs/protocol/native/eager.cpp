@@ -80,7 +80,11 @@ Outcome Eager::on_reply(EagerSend& send, int error, Bytes payload) noexcept {
 Outcome Eager::on_eager(Connection& connection, uint8_t flags, Bytes frame) noexcept {
   if (frame.size() < wire::eager_head_length(flags)) return Outcome::violation;
   const Envelope envelope = load_head(frame, flags);
-  const std::byte* payload = frame.last(envelope.length).data();
+  return on_message(connection, flags, envelope, frame.last(envelope.length).data());
+}
+
+Outcome Eager::on_message(Connection& connection, uint8_t flags, const Envelope& envelope,
+                          const std::byte* payload) noexcept {
   if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
     Receive* receive = inbox_.take(*posted, envelope.length);
     if (receive == nullptr) return Outcome::later;
@@ -95,16 +99,22 @@ Outcome Eager::on_eager(Connection& connection, uint8_t flags, Bytes frame) noex
   return check_hold(connection, envelope.length);
 }
 
-// The message is matched now, so that its place in the order is kept however long its data takes.
 Outcome Eager::on_first(Connection& connection, uint8_t flags, Bytes body) noexcept {
   if (body.size() < sizeof(wire::First)) return Outcome::violation;
   const wire::First first = wire::snapshot(*wire::take<wire::First>(body));
-  if (first.length > limit_ || connection.assembling() != nullptr ||
-      (first.id != wire::no_id && !connection.may_owe_reply()))
+  if (first.length > limit_) return Outcome::violation;
+  return start_assembling(connection, flags, envelope_of(flags, first.tag, first.data, first.length),
+                          first.id, body);
+}
+
+// The message is matched now, so that its place in the order is kept however long its data takes.
+Outcome Eager::start_assembling(Connection& connection, uint8_t flags, const Envelope& envelope,
+                                uint32_t reply_id, Bytes body) noexcept {
+  if (connection.assembling() != nullptr || (reply_id != wire::no_id && !connection.may_owe_reply()))
     return Outcome::violation;
   auto* receiver = operations_.create<EagerReceive>();
   if (receiver == nullptr) return Outcome::later;
-  const Envelope& envelope = receiver->envelope = envelope_of(flags, first.tag, first.data, first.length);
+  receiver->envelope = envelope;
   if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
     receiver->receive = inbox_.take(*posted, envelope.length);
   } else {
@@ -115,8 +125,8 @@ Outcome Eager::on_first(Connection& connection, uint8_t flags, Bytes body) noexc
     operations_.destroy(*receiver);
     return Outcome::later;
   }
-  receiver->reply_id = first.id;
-  if (first.id != wire::no_id) connection.owe_reply();
+  receiver->reply_id = reply_id;
+  if (reply_id != wire::no_id) connection.owe_reply();
   connection.begin(*receiver);
   connection.assembling() = receiver;
   if (body.size() < envelope.length) connection.watch();

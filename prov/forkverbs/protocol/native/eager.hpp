@@ -130,6 +130,11 @@ class Eager {
   Outcome on_eager(Connection& connection, uint8_t flags, Bytes frame) noexcept;
   Outcome on_first(Connection& connection, uint8_t flags, Bytes body) noexcept;
   Outcome on_next(Connection& connection, Bytes payload) noexcept;
+  // What on_eager() and on_first() do once they have read their frames.
+  Outcome on_message(Connection& connection, uint8_t flags, const Envelope& envelope,
+                     const std::byte* payload) noexcept;
+  Outcome start_assembling(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t reply_id,
+                           Bytes body) noexcept;
   // In place of on_next(), for a segment that goes to a receive and is not the last.
   [[gnu::always_inline]] static bool take_middle(Connection& connection, Bytes payload) noexcept {
     auto* receiver = static_cast<EagerReceive*>(connection.assembling());

@@ -24,8 +24,8 @@ class Flow {
     --credits_;
     returned_ += std::exchange(owed_, 0);
   }
-  // A write with immediate data costs a credit too, but has no header to return any in.
-  void sent_immediate() noexcept { --credits_; }
+  // For what has no header to return credits in, such as a write with immediate data.
+  void spend_credit() noexcept { --credits_; }
   // Whether the peer has too many unexpected messages of ours, and wants an RTS for each further one.
   bool is_held() const noexcept { return is_held_; }
 
@@ -46,6 +46,9 @@ class Flow {
   [[nodiscard]] bool narrow(uint32_t credits) noexcept;
   // For the hello, which returns the whole window.
   uint32_t take_owed() noexcept { return std::exchange(owed_, 0); }
+  // ofi_rxm's credits come in packets of their own, and the first are owed from the start.
+  void add(uint32_t credits) noexcept { credits_ += credits; }
+  void owe(uint32_t credits) noexcept { owed_ += credits; }
 
   // Asks the peer to hold its messages, or lets it go on.
   bool holds() const noexcept { return holds_; }

@@ -46,6 +46,7 @@ enum class Reason : uint8_t {
   crossed,  // our own request to you takes its place
   duplicate,
   busy,
+  not_rxm,  // you asked in ofi_rxm's protocol, and we both speak our own
 };
 
 // In the answer that rejects a request.
@@ -56,7 +57,6 @@ struct Refusal {
   Reason reason;
 };
 
-// A request has room for 31 bytes beside the connection data of ofi_rxm.
 static_assert(sizeof(Hello) == 30 && sizeof(Refusal) == 7);
 
 struct DecodedHello {

@@ -22,9 +22,10 @@ struct FromPeer;
 // The record of another endpoint, which is known by the address that it listens on. It lasts while anything
 // refers to it. Its hook is for the list of those that wait to be connected to again.
 struct Peer : Sender, Hook<> {
-  // The connection that carries our requests, established or not. It is also `direct` while a new request
-  // may go on it at once.
-  Connection* direct = nullptr;
+  // The connection that carries our requests, established or not. While a new request may go on it at once,
+  // it is also `ready` or `ready_rxm`, by its protocol.
+  Connection* ready = nullptr;
+  Connection* ready_rxm = nullptr;
   Connection* connection = nullptr;
   // Requests that have not wholly gone, in the application's order, and how many of them have not begun.
   List<Operation, InQueue> requests;
@@ -41,6 +42,8 @@ struct Peer : Sender, Hook<> {
     bool has_turned_away = false;
     int error = 0;
     Milliseconds error_time = 0;
+    // Set once its refusal has shown which protocol it speaks.
+    std::optional<bool> speaks_rxm;
   } connecting;
 
   size_t references = 0;
@@ -60,9 +63,13 @@ class PeerTable {
   Peer* known(fi_addr_t index) const noexcept {
     return index < index_count_ ? by_index_[index].get() : nullptr;
   }
-  Connection* direct(fi_addr_t index) const noexcept {
+  Connection* ready(fi_addr_t index) const noexcept {
     const Peer* peer = known(index);
-    return peer != nullptr ? peer->direct : nullptr;
+    return peer != nullptr ? peer->ready : nullptr;
+  }
+  Connection* ready_rxm(fi_addr_t index) const noexcept {
+    const Peer* peer = known(index);
+    return peer != nullptr ? peer->ready_rxm : nullptr;
   }
   Result<Peer*> at(fi_addr_t index) noexcept;
   Result<PeerRef> with_address(const SocketAddress& address) noexcept;

@@ -22,13 +22,6 @@ namespace {
 using Sending = RendezvousSend::State;
 using Receiving = RendezvousReceive::State;
 
-// Null unless the peer's id names an operation of this kind.
-template <class Op>
-Op* awaiting(const Connection& connection, uint32_t id) noexcept {
-  Operation* operation = connection.awaiting(id);
-  return operation != nullptr && operation->kind == Op::own_kind ? static_cast<Op*>(operation) : nullptr;
-}
-
 }  // namespace
 
 // The sender.
@@ -38,10 +31,10 @@ Result<RendezvousSend*> Rendezvous::create(Peer& peer, const core::Message& mess
   auto* send = Send::create<RendezvousSend>(operations_, peer, message, length);
   if (send == nullptr) return forkverbs::fail(FI_ENOMEM);
   if (!exposes || (message.flags & FI_INJECT) != 0) return send;
-  const Status status =
-      peer.connection != nullptr && peer.connection->channel().is_local()
-          ? Memory::check_mapped(message.iov)
-          : memory_.prepare(send->buffers, message.iov, message.descriptors, transport::Use::expose, length);
+  const Status status = peer.connection != nullptr && peer.connection->channel().is_local()
+                            ? Memory::check_mapped(message.iov)
+                            : memory_.prepare(send->transfer.buffers, message.iov, message.descriptors,
+                                              transport::Use::expose, length);
   if (status) return send;
   operations_.withdraw(*send);
   return forkverbs::fail(status.error());
@@ -67,11 +60,11 @@ bool Rendezvous::send_rts(Connection& connection, RendezvousSend& send) noexcept
     for (const iovec& part : send.parts.iov())
       ranges[count++] = {reinterpret_cast<uintptr_t>(part.iov_base), part.iov_len, 0};
   } else {
-    if (!connection.channel().expose(send.buffers)) return false;
-    count = send.buffers.describe(ranges);
+    if (!connection.channel().expose(send.transfer.buffers)) return false;
+    count = send.transfer.buffers.describe(ranges);
   }
   const uint8_t flags =
-      wire::flags_of(send.flags) | (send.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
+      wire::flags_of(send.flags) | (send.transfer.buffers.wants_invalidation() ? wire::invalidate_flag : 0);
   if (!connection.ask(send, wire::Rts{send.tag, send.data, send.length}, {flags, {ranges.data(), count}}))
     return false;
   send.state = Sending::awaiting_match;
@@ -97,7 +90,7 @@ bool Rendezvous::advance(Connection& connection, RendezvousSend& send) noexcept 
 
 Outcome Rendezvous::on_cts(Connection& connection, Bytes body) noexcept {
   const auto* cts = wire::take_all<wire::Cts>(body);
-  auto* send = cts != nullptr ? awaiting<RendezvousSend>(connection, cts->rts_id) : nullptr;
+  auto* send = cts != nullptr ? connection.awaiting<RendezvousSend>(cts->rts_id) : nullptr;
   if (send == nullptr || send->state != Sending::awaiting_match || cts->length > send->length)
     return Outcome::violation;
   if (connection.channel().is_local() && !Memory::check_readable(send->parts.iov())) return Outcome::fault;
@@ -110,10 +103,10 @@ Outcome Rendezvous::on_cts(Connection& connection, Bytes body) noexcept {
 
 Outcome Rendezvous::on_fin(Connection& connection, Bytes body, std::optional<uint32_t> invalidated) noexcept {
   const auto* fin = wire::take_all<wire::Fin>(body);
-  auto* send = fin != nullptr ? awaiting<RendezvousSend>(connection, fin->rts_id) : nullptr;
+  auto* send = fin != nullptr ? connection.awaiting<RendezvousSend>(fin->rts_id) : nullptr;
   if (send == nullptr || send->state == Sending::sending_data) return Outcome::violation;
   connection.stop_awaiting(*send);
-  send->buffers.conceal(invalidated);
+  send->transfer.buffers.conceal(invalidated);
   operations_.finish(*send, wire::error_of(fin->verdict));
   return Outcome::handled;
 }
@@ -132,10 +125,14 @@ Outcome Rendezvous::on_rts(Connection& connection, uint8_t flags, Bytes body) no
   if (rts == nullptr || rts->length > max_message || ranges.size() > max_parts ||
       ranges.size_bytes() != body.size() || (!ranges.empty() && wire::total_length(ranges) != rts->length))
     return Outcome::violation;
+  return on_offer(connection, flags, envelope_of(flags, rts->tag, rts->data, rts->length), rts->id, ranges);
+}
+
+Outcome Rendezvous::on_offer(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
+                             std::span<const wire::Range> ranges) noexcept {
   // Its data can no longer be had, and its sender gets an error.
   if (connection.is_closing()) return Outcome::handled;
 
-  const Envelope envelope = envelope_of(flags, rts->tag, rts->data, rts->length);
   if (Receive* posted = inbox_.find(envelope, connection.peer().index)) {
     auto* receiver = operations_.create<RendezvousReceive>();
     if (receiver == nullptr) return Outcome::later;
@@ -145,19 +142,19 @@ Outcome Rendezvous::on_rts(Connection& connection, uint8_t flags, Bytes body) no
       return Outcome::later;
     }
     receiver->envelope = envelope;
-    receiver->rts_id = rts->id;
+    receiver->rts_id = id;
     start(connection, *receiver, flags, ranges);
     return Outcome::handled;
   }
 
   // In a flood, several ranges would cost too much to keep. Without them we ask for copies.
   constexpr size_t many_messages = 1024;
-  if (ranges.size() > 1 && unexpected_.size() > many_messages) ranges = {};
+  if (ranges.size() > 1 && unexpected_.size() > many_messages && !connection.is_rxm()) ranges = {};
   auto* message =
       unexpected_.keep(connection, UnexpectedMessage::State::at_sender, flags, envelope, ranges.size_bytes());
   if (message == nullptr) return Outcome::later;
   message->connection = &connection;
-  message->rts_id = rts->id;
+  message->rts_id = id;
   std::ranges::copy(std::as_bytes(ranges), message->payload());
   return Outcome::handled;
 }
@@ -185,6 +182,7 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   for (const wire::Range& range : ranges) transfer.ranges[transfer.range_count++] = range;
   receiver.invalidates =
       (flags & wire::invalidate_flag) != 0 && ranges.size() == 1 && memory_.can_invalidate();
+  receiver.awaits_write = (flags & sender_writes_flag) != 0;
   if (transfer.length == 0) return respond(receiver, Receiving::sending_fin);
 
   // Only what the message will fill is pinned.
@@ -199,9 +197,10 @@ void Rendezvous::start(Connection& connection, RendezvousReceive& receiver, uint
   }
   if (transfer.range_count == 0)
     return on_prepared(receiver, Memory::check_writable({filled.data(), receive->part_count}));
+  const auto use = receiver.awaits_write ? transport::Use::fill : transport::Use::write;
   const Result<bool> is_ready =
       memory_.prepare_later(transfer.buffers, {filled.data(), receive->part_count},
-                            receive->descriptors.data(), transfer.length, &receiver);
+                            receive->descriptors.data(), use, transfer.length, &receiver);
   if (!is_ready || *is_ready) on_prepared(receiver, is_ready.map([](bool) {}));
 }
 
@@ -243,7 +242,7 @@ void Rendezvous::on_sent(RendezvousReceive& receiver) noexcept {
 
 Outcome Rendezvous::on_data(Connection& connection, Bytes body) noexcept {
   const auto* data = wire::take<wire::Data>(body);
-  auto* receiver = data != nullptr ? awaiting<RendezvousReceive>(connection, data->cts_id) : nullptr;
+  auto* receiver = data != nullptr ? connection.awaiting<RendezvousReceive>(data->cts_id) : nullptr;
   if (receiver == nullptr || body.size() > receiver->transfer.length - receiver->transfer.offset)
     return Outcome::violation;
   FV_ASSERT(receiver->state == Receiving::awaiting_data);

@@ -17,7 +17,8 @@ struct RendezvousSend : Send {
     done
   } state = State::queued;
   uint32_t cts_id;
-  Buffers buffers;
+  // Has the buffers. Only ofi_rxm's protocol may have a sender post the transfer itself.
+  Transfer transfer;
 };
 
 struct RendezvousReceive : Operation {
@@ -35,12 +36,17 @@ struct RendezvousReceive : Operation {
   Envelope envelope;
   uint32_t rts_id;
   bool invalidates;
+  // The sender has yet to write the message into the receive.
+  bool awaits_write;
   wire::Verdict verdict = wire::Verdict::success;
   Transfer transfer;
 };
 
 class Rendezvous {
  public:
+  // For on_offer(), beside a frame's own flags: the sender will write the message, and we must not read it.
+  static constexpr uint8_t sender_writes_flag = wire::known_flags + 1;
+
   Rendezvous(Operations& operations, Inbox& inbox, UnexpectedMessages& unexpected, Memory& memory) noexcept
       : operations_{operations}, inbox_{inbox}, unexpected_{unexpected}, memory_{memory} {}
 
@@ -54,6 +60,9 @@ class Rendezvous {
   Outcome on_fin(Connection& connection, Bytes body, std::optional<uint32_t> invalidated) noexcept;
 
   Outcome on_rts(Connection& connection, uint8_t flags, Bytes body) noexcept;
+  // What on_rts() does once it has read its frame.
+  Outcome on_offer(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
+                   std::span<const wire::Range> ranges) noexcept;
   // Gives a message to a receive that is not posted. With none, its sender is told `verdict`. False, with
   // nothing changed, if memory has run out.
   bool deliver(UnexpectedMessage& message, Receive* receive, wire::Verdict verdict) noexcept;
@@ -61,6 +70,7 @@ class Rendezvous {
   bool advance(Connection& connection, RendezvousReceive& receiver) noexcept;
   void on_sent(RendezvousReceive& receiver) noexcept;
   Outcome on_data(Connection& connection, Bytes body) noexcept;
+  void complete(RendezvousReceive& receiver) noexcept;
   void fail(RendezvousReceive& receiver, int error) noexcept;
   // Drops the unexpected messages whose data a closed connection can no longer bring.
   void forget_offers(Connection& connection) noexcept;
@@ -70,7 +80,6 @@ class Rendezvous {
   void start(Connection& connection, RendezvousReceive& receiver, uint8_t flags,
              std::span<const wire::Range> ranges) noexcept;
   void respond(RendezvousReceive& receiver, RendezvousReceive::State state) noexcept;
-  void complete(RendezvousReceive& receiver) noexcept;
 
   Operations& operations_;
   Inbox& inbox_;

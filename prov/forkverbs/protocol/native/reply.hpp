@@ -78,6 +78,12 @@ class Replies {
     return true;
   }
 
+  // For a reply that another protocol has sent.
+  void sent(Reply& reply) noexcept {
+    reply.connection->reply_sent();
+    end(reply, reply.verdict == wire::Verdict::success);
+  }
+
   // The access has happened all the same. In a child it is the parent's to report.
   void fail(Reply& reply, int error) noexcept {
     end(reply, reply.verdict == wire::Verdict::success && error != FI_ECANCELED);

@@ -33,6 +33,16 @@ class Rma {
   void become_target() noexcept { is_target_ = true; }
   bool is_target() const noexcept { return is_target_; }
 
+  // The transport's request for one buffer and one range, with the key that `remote` has inside it.
+  [[gnu::always_inline]] static transport::Rdma request_for(const core::Message& local,
+                                                            const fi_rma_iov& remote,
+                                                            uint64_t flags) noexcept {
+    transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
+                         core::LastingKey::hardware_key(remote.key)};
+    if ((flags & FI_INJECT) == 0)
+      rdma.local_key = Memory::key_of(local.descriptor(0), rdma.local, use_of(local.flags));
+    return rdma;
+  }
   // One buffer and one range in a single request, with no operation. False if it needs more, or has to wait.
   [[gnu::always_inline]] static bool post_whole(Connection& connection, const core::Message& local,
                                                 const fi_rma_iov& remote, transport::Cookie cookie,
@@ -51,6 +61,10 @@ class Rma {
   Outcome on_key_query(Connection& connection, Bytes body) noexcept;
 
  private:
+  static transport::Use use_of(uint64_t flags) noexcept {
+    return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
+  }
+
   // Whether the very process that we talk to made the key, so that the transport's key inside it is good.
   static bool is_fresh(const Connection& connection, uint64_t key) noexcept {
     const uint16_t generation = connection.peer_hello().key_generation;
@@ -69,10 +83,6 @@ class Rma {
            connection.channel().has_immediates() && connection.flow().can_send();
   }
 
-  static transport::Use use_of(uint64_t flags) noexcept {
-    return (flags & FI_WRITE) != 0 ? transport::Use::read : transport::Use::write;
-  }
-
   static bool resolve_keys(Connection& connection, RmaOperation& rma) noexcept;
   bool send_notice(Connection& connection, RmaOperation& rma) noexcept;
 
@@ -85,17 +95,14 @@ class Rma {
 inline bool Rma::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
                             transport::Cookie cookie, const transport::SendOptions& options) noexcept {
   if (!is_fresh(connection, remote.key)) return false;
-  transport::Rdma rdma{(local.flags & FI_WRITE) != 0, local.iov[0], std::nullopt, remote.addr,
-                       core::LastingKey::hardware_key(remote.key)};
+  transport::Rdma rdma = request_for(local, remote, cookie.flags);
   if (owes_notice(connection, local.flags)) {
     if (!fits_immediate(connection, local)) return false;
     rdma.immediate = static_cast<uint32_t>(local.data);
   }
-  if ((cookie.flags & FI_INJECT) == 0)
-    rdma.local_key = Memory::key_of(local.descriptor(0), rdma.local, use_of(local.flags));
   Channel& channel = connection.channel();
   if (!channel.takes_whole(rdma) || !channel.rdma(rdma, cookie, options)) return false;
-  if (rdma.immediate) connection.flow().sent_immediate();
+  if (rdma.immediate) connection.flow().spend_credit();
   return true;
 }
 

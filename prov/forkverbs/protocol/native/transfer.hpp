@@ -10,11 +10,13 @@ struct Transfer {
   std::span<wire::Range> remote() noexcept { return {ranges.data(), range_count}; }
 
   // Posts a request for each stretch that is contiguous on both sides, and one for an empty transfer.
-  // False if the rest has to wait.
-  bool post(Connection& connection, Operation& operation, bool writes) noexcept {
+  // The last has the immediate data, if there is any. False if the rest has to wait.
+  bool post(Connection& connection, Operation& operation, bool writes,
+            std::optional<uint32_t> immediate = std::nullopt) noexcept {
     do {
-      const transport::Rdma piece = next_piece(writes);
+      transport::Rdma piece = next_piece(writes);
       const bool is_last = offset + piece.local.iov_len == length;
+      if (immediate && is_last && connection.channel().takes_whole(piece)) piece.immediate = immediate;
       const auto posted = connection.channel().rdma(
           piece, {&operation}, {.signalled = is_last, .more = !is_last && piece.local_key});
       if (!posted) return false;

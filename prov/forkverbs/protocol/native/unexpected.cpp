@@ -77,7 +77,8 @@ UnexpectedMessage* UnexpectedMessages::keep(Connection& connection, State state,
 }
 
 void UnexpectedMessages::hold(Connection& connection) noexcept {
-  if (connection.flow().holds()) return;
+  // ofi_rxm's protocol has no way to ask for it.
+  if (connection.flow().holds() || connection.is_rxm()) return;
   holding_.push_back(connection);
   connection.flow().set_hold(true);
   connection.wake();

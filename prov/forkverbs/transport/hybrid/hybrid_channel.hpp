@@ -37,6 +37,9 @@ class HybridChannel : public Hook<Pairing> {
   }
 
   bool is_local() const noexcept { return is_local_; }
+  // Shared memory reaches only forkverbs, so a channel that is made local is not foreign after all.
+  void make_foreign() noexcept { is_foreign_ = true; }
+  bool is_foreign() const noexcept { return is_foreign_ && !is_local_; }
   State state() const noexcept {
     if (!is_local_) return nic_.state();
     return shm_.state() == State::established ? loopback_state_ : shm_.state();
@@ -105,7 +108,8 @@ class HybridChannel : public Hook<Pairing> {
 
   RcChannel& add_nic(RcTransport& transport) noexcept {
     has_nic_ = true;
-    return *std::construct_at(&nic_, transport, is_local_);
+    const RcChannel::Kind remote = is_foreign_ ? RcChannel::Kind::foreign : RcChannel::Kind::native;
+    return *std::construct_at(&nic_, transport, is_local_ ? RcChannel::Kind::loopback : remote);
   }
   ShmChannel& add_shm(ShmTransport& transport) noexcept {
     is_local_ = true;
@@ -140,6 +144,7 @@ class HybridChannel : public Hook<Pairing> {
   };
   bool is_local_ = false;
   bool has_nic_ = false;
+  bool is_foreign_ = false;
   // Through the loopback, since the last frame.
   bool has_written_ = false;
   bool is_frame_waiting_ = false;

@@ -96,6 +96,8 @@ ShmChannel* HybridTransport::ShmHandshake::on_request(const SocketAddress& calle
 
 Result<Greeting> HybridTransport::ShmHandshake::hello_for(ShmChannel& part) noexcept {
   Channel& channel = Channel::of(part);
+  // The owner has taken the request for a foreign one, which no sound peer sends this way.
+  if (part.state() == State::accepting && channel.is_foreign_) return fail(EPROTO);
   if (part.state() == State::accepting && transport.needs_loopback(part)) {
     channel.loopback_state_ = State::accepting;
     transport.pairing_.push_back(channel);

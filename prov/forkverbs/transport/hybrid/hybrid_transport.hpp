@@ -22,6 +22,9 @@ class HybridTransport {
 
   void set_type_of_service(std::optional<uint8_t> type) noexcept { nic_.set_type_of_service(type); }
   void expect_rma() noexcept { has_rma_ = true; }
+  void allow_foreign(size_t frame_size, bool is_expected) noexcept {
+    nic_.allow_foreign(frame_size, is_expected);
+  }
   template <class Owner>
   Status open(const SocketAddress& address, Owner& events, Handshake<Channel>& handshake) noexcept {
     nic_events_.reset(new (std::nothrow) Relay<Owner, RcChannel>{*this, events});

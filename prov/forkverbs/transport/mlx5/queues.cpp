@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include <bit>
 
 #include "base/copy_short.hpp"
@@ -53,7 +56,11 @@ Status allocate(std::unique_ptr<uint64_t[]>& ids, size_t count) noexcept {
 }  // namespace
 
 bool is_available() noexcept {
-  return has_barriers && find_init_obj() != nullptr;
+  // These change how libmlx5 posts, and it does not say so through mlx5dv.
+  constexpr std::array switches{"MLX5_SHUT_UP_BF", "MLX5_POST_SEND_PREFER_BF", "MLX5_QP_SIGNATURE",
+                                "MLX5_SRQ_SIGNATURE"};
+  return has_barriers && find_init_obj() != nullptr &&
+         std::ranges::none_of(switches, [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
 // The send queue.

@@ -18,6 +18,11 @@ namespace forkverbs::transport {
 
 using PrivateData = std::span<const std::byte>;
 
+// What the stock verbs provider puts at the start of an AF_IB request, in place of the header that the kernel
+// adds to an IP one.
+using IbRequestHeader = std::array<std::byte, 36>;
+IbRequestHeader ib_request_header(const SocketAddress& source, const SocketAddress& destination) noexcept;
+
 // Has librdmacm set itself up for a device now, which a child would otherwise do on its parent's descriptor.
 // `address` is one of the device's.
 void anchor_device(std::string_view name, const SocketAddress& address) noexcept;

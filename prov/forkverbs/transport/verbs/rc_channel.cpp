@@ -5,12 +5,13 @@
 
 namespace forkverbs::transport {
 
-RcChannel::RcChannel(RcTransport& transport, bool is_loopback) noexcept
+RcChannel::RcChannel(RcTransport& transport, Kind kind) noexcept
     : is_iwarp_{transport.domain_.device().is_iwarp()},
-      is_loopback_{is_loopback},
+      is_loopback_{kind == Kind::loopback},
+      is_foreign_{kind == Kind::foreign},
       transport_{transport},
       batch_{transport.open_batch_},
-      frames_{transport.bounce_pool_},
+      frames_{is_foreign_ ? transport.foreign_bounce_pool_ : transport.bounce_pool_},
       heads_{transport.head_pool_},
       poster_{transport.chain_} {
   ++transport.channel_count_;
@@ -53,8 +54,12 @@ void RcChannel::return_room() noexcept {
 }
 
 bool RcChannel::find_buffer() noexcept {
-  if (frames_.has_free() || frames_.try_to_grow(transport_.channel_count_, bounce_buffers_ == 0)) [[likely]]
+  if (frames_.has_free()) [[likely]]
     return true;
+  const bool gets_none_back = bounce_buffers_ == 0 || !ring_.expects_completion();
+  if (frames_.try_to_grow(transport_.channel_count_, gets_none_back)) return true;
+  // An unsignalled request keeps its buffer until a later one completes.
+  if (bounce_buffers_ != 0 && !will_be_idle()) ping();
   enlist<RcChannel, Starved>(transport_.starved_, *this);
   return false;
 }
@@ -158,11 +163,12 @@ void RcChannel::post_empty(ibv_wr_opcode opcode, const SendOptions& options) noe
 // to find a dead host, and it has one entry more for this.
 void RcChannel::ping() noexcept {
   if (ring_.size() > allowance_ || is_broken_) return;
-  post_empty(is_iwarp_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {.signalled = true});
+  // An empty read is safe on siw only with the scratch byte, which a foreign peer does not have.
+  post_empty(is_iwarp_ && !is_foreign_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {.signalled = true});
 }
 
 void RcChannel::end_batch() noexcept {
-  // The batch was cut short, and what has been added cannot be signalled afterwards.
+  // The batch's last request was to carry the signal, and never came. A ping takes its place.
   if (std::exchange(batch_, {}).owes_signal && !will_be_idle()) ping();
   check(poster_.ring());
 }

@@ -35,6 +35,7 @@ class SendRing {
   // Changes whenever a request finishes.
   uint32_t finished() const noexcept { return head_; }
   bool ends_with_signal() const noexcept { return unsignalled_ == 0; }
+  bool expects_completion() const noexcept { return size() > unsignalled_; }
 
   // Records a request that is about to be posted, and signals it if that is wanted or due.
   [[gnu::always_inline]] void push(WorkRequest& request, Cookie cookie, BouncePool::Buffer* buffer,
@@ -85,7 +86,9 @@ struct Closing;
 class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starved>, public Hook<Closing> {
  public:
   // A loopback carries only the RMA of a local peer. There may be hundreds, so its send queue fits a page.
-  RcChannel(RcTransport& transport, bool is_loopback) noexcept;
+  enum class Kind : uint8_t { native, loopback, foreign };
+
+  RcChannel(RcTransport& transport, Kind kind) noexcept;
   RcChannel(const RcChannel&) = delete;
   RcChannel& operator=(const RcChannel&) = delete;
 
@@ -171,7 +174,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
     copy_short(frame, head.data(), head.size());
     gather(frame + head.size(), body.parts, body.offset, body.length);
   }
-  // The three ways in which a frame goes. Only a frame with no body ends a key, so a gathered one cannot.
+  // The three ways in which a frame goes. A gathered frame cannot invalidate a key, and none needs to.
   void post_frame(Bytes frame, Cookie cookie, const SendOptions& options) noexcept;
   void post_copied(BouncePool::Buffer& buffer, size_t length, Cookie cookie,
                    const SendOptions& options) noexcept;
@@ -246,6 +249,7 @@ class RcChannel : public Hook<ByNumber>, public Hook<Ticking>, public Hook<Starv
   CloseStep close_step_ = CloseStep::flushing;
   bool is_iwarp_;
   bool is_loopback_;
+  bool is_foreign_;
   // A request was turned down, and the owner waits for Events::on_room.
   bool is_blocked_ = false;
   // A post failed, so the ring no longer says what the device has.

@@ -10,9 +10,20 @@ namespace {
 // After some 18 minutes, a peer's kernel gives up on a response that we have not read, and tells us nothing.
 constexpr Milliseconds response_lifetime = Milliseconds{15} * 60 * 1000;
 
-// The kernel reads the first two bytes of an AF_IB request as versions. Zeros ask for no IP interface.
-size_t request_prefix(const SocketAddress& address) noexcept {
-  return address.family() == AF_IB ? 2 : 0;
+// The kernel reads the first two bytes of an AF_IB request as versions. Zeros ask for no IP interface. A
+// foreign peer sends, and expects, the whole header that the kernel would add to an IP request.
+PrivateData request_prefix(const IbRequestHeader& header, int family, bool is_foreign) noexcept {
+  return PrivateData{header}.first(family != AF_IB ? 0 : (is_foreign ? header.size() : 2));
+}
+
+Bytes hello_in(Bytes request, const SocketAddress& caller, const SocketAddress& called) noexcept {
+  if (caller.family() != AF_IB) return request;
+  const IbRequestHeader header = ib_request_header(caller, called);
+  // The caller's GID is the part of the header that is known for certain.
+  const bool is_foreign =
+      request.size() >= header.size() && std::ranges::equal(request.subspan(4, sizeof(ib_addr)),
+                                                            PrivateData{header}.subspan(4, sizeof(ib_addr)));
+  return request.subspan(std::min(request_prefix(header, AF_IB, is_foreign).size(), request.size()));
 }
 
 // The InfiniBand CM has a reason of its own for that. Others pass, such as a full backlog or a stale queue
@@ -73,7 +84,7 @@ Status RcConnector::connect(RcChannel& channel, const SocketAddress& to) noexcep
 }
 
 // Gives the channel its queue pair, and returns the private data of our request or answer.
-Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t prefix) noexcept {
+Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, Bytes prefix) noexcept {
   verbs::Device& device = domain_.device();
   if (channel.id_.device_name() != device.name()) {
     FV_WARN(FI_LOG_EP_CTRL, "%s is not reached through %s: open the domain on its network",
@@ -92,9 +103,9 @@ Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t pre
   FV_TRY(transport_.create_queue_pair(channel));
   Greeting hello;
   FV_TRY_ASSIGN(hello, handshake_->hello_for(channel));
-  Message message(prefix);
+  Message message(prefix.begin(), prefix.end());
   message.insert(message.end(), hello.view().begin(), hello.view().end());
-  if (!channel.is_iwarp_) return message;
+  if (!channel.is_iwarp_ || channel.is_foreign_) return message;
   const memory::PinnedBlock& scratch = transport_.scratch_byte_;
   const Range range{reinterpret_cast<uintptr_t>(scratch.data()), 1, scratch.rkey()};
   message.resize(sizeof hello.bytes + sizeof range);
@@ -103,7 +114,7 @@ Result<RcConnector::Message> RcConnector::prepare(RcChannel& channel, size_t pre
 }
 
 Status RcConnector::take_scratch_byte(RcChannel& channel, Bytes message) noexcept {
-  if (!channel.is_iwarp_) return {};
+  if (!channel.is_iwarp_ || channel.is_foreign_) return {};
   if (message.size() < sizeof(Greeting::bytes) + sizeof(Range)) return fail(EPROTO);
   Range theirs;
   std::memcpy(&theirs, &message[sizeof(Greeting::bytes)], sizeof theirs);
@@ -115,7 +126,9 @@ Status RcConnector::take_scratch_byte(RcChannel& channel, Bytes message) noexcep
 
 Status RcConnector::ask(RcChannel& channel) noexcept {
   Message request;
-  FV_TRY_ASSIGN(request, prepare(channel, request_prefix(channel.remote_)));
+  const IbRequestHeader header = ib_request_header(channel.id_.local_address(), channel.remote_);
+  FV_TRY_ASSIGN(request,
+                prepare(channel, request_prefix(header, channel.remote_.family(), channel.is_foreign_)));
   channel.state_ = State::asking;
   channel.silent_ticks_ = 0;
   channel.unanswered_at_ = coarse_now();
@@ -166,7 +179,7 @@ void RcConnector::handle_events() noexcept {
 
 void RcConnector::handle_request(CmEvent& event) noexcept {
   const SocketAddress caller = event.request.peer_address().with_service_of(address_);
-  const Bytes hello = event.data().subspan(std::min(request_prefix(caller), event.data().size()));
+  const Bytes hello = hello_in(event.data(), caller, address_);
   Greeting refusal{};
   RcChannel* channel = handshake_->on_request(caller, hello, refusal);
   if (channel == nullptr) {
@@ -181,7 +194,7 @@ void RcConnector::handle_request(CmEvent& event) noexcept {
   channel->state_ = State::accepting;
   const Status status =
       take_scratch_byte(*channel, event.data())
-          .and_then([&] { return prepare(*channel, 0); })
+          .and_then([&] { return prepare(*channel, {}); })
           .and_then([&](const Message& answer) {
             return channel->qp_.accept(channel->id_, event.parameters, {answer.data(), answer.size()});
           });

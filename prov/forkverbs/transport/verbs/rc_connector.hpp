@@ -30,8 +30,10 @@ class RcConnector {
 
  private:
   Status start_resolving(CmId& id, RcChannel::EventOwner& owner, const SocketAddress& to) noexcept;
-  using Message = boost::container::static_vector<std::byte, sizeof(Greeting::bytes) + sizeof(Range)>;
-  Result<Message> prepare(RcChannel& channel, size_t prefix) noexcept;
+  using Message =
+      boost::container::static_vector<std::byte, sizeof(IbRequestHeader) + sizeof(Greeting::bytes)>;
+  static_assert(sizeof(Range) <= sizeof(IbRequestHeader));
+  Result<Message> prepare(RcChannel& channel, Bytes prefix) noexcept;
   static Status take_scratch_byte(RcChannel& channel, Bytes message) noexcept;
   Status ask(RcChannel& channel) noexcept;
   Status finish_asking(RcChannel& channel, const CmEvent& event) noexcept;

@@ -64,10 +64,11 @@ size_t RcBuffers::describe(std::span<Range> ranges) noexcept {
 Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
                            size_t length) noexcept {
   using Pins = memory::TransferPins::Use;
-  const bool exposes = use == Use::expose;
+  const bool exposes = use == Use::expose || use == Use::fill;
   const auto fits_window = [](const iovec& part) { return part.iov_len <= Windows::max_length; };
-  buffers.uses_windows_ = exposes && can_invalidate() && std::ranges::all_of(parts, fits_window);
-  const Pins exposure = buffers.uses_windows_ ? Pins::bind : Pins::expose;
+  buffers.uses_windows_ = use == Use::expose && can_invalidate() && std::ranges::all_of(parts, fits_window);
+  const Pins own_key = use == Use::fill ? Pins::sink : Pins::expose;
+  const Pins exposure = buffers.uses_windows_ ? Pins::bind : own_key;
   const Pins writing = domain_.has_device() && domain_.device().is_iwarp() ? Pins::sink : Pins::write;
   buffers.pins.begin(exposes ? exposure : (use == Use::write ? writing : Pins::read), length);
 
@@ -83,7 +84,7 @@ Status RcMemory::find_keys(RcBuffers& buffers, IovList parts, void* const* descr
       // Binding may have to wait, and a region cannot be deregistered under a window.
       if (exposes) buffers.pins[index] = core::Mr::of(descriptor)->lease().share();
     } else if (exposes || part.iov_len > rc_frame_size) {
-      const auto check = use == Use::write ? check_writable : check_readable;
+      const auto check = use == Use::write || use == Use::fill ? check_writable : check_readable;
       FV_TRY(domain_.has_device() ? buffers.pins.want(domain_.cache(), index, part) : check({&part, 1}));
     }
   }
@@ -97,9 +98,9 @@ Status RcMemory::prepare(RcBuffers& buffers, IovList parts, void* const* descrip
   return endpoint_.unguarded([&] { return buffers.pins.pin_missing(domain_.cache(), buffers.iov()); });
 }
 
-Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors,
+Result<bool> RcMemory::prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
                                      size_t length, void* owner) noexcept {
-  FV_TRY(find_keys(buffers, parts, descriptors, Use::write, length));
+  FV_TRY(find_keys(buffers, parts, descriptors, use, length));
   if (!buffers.pins.has_missing()) return true;
   buffers.events_ = events_;
   buffers.owner_ = owner;
@@ -136,6 +137,13 @@ std::optional<uint32_t> RcMemory::remote_key(uint64_t key) noexcept {
   const std::lock_guard guard{domain_.regions().lock()};
   const core::Mr* region = remote_region(key);
   return region != nullptr ? std::optional{region->rkey()} : std::nullopt;
+}
+
+uint64_t RcMemory::whole_key(uint64_t key) noexcept {
+  if (key > UINT32_MAX) return key;
+  const std::lock_guard guard{domain_.regions().lock()};
+  const core::Mr* region = domain_.regions().find_by_hardware_key(static_cast<uint32_t>(key));
+  return region != nullptr ? region->key : key;
 }
 
 }  // namespace forkverbs::transport

@@ -93,8 +93,8 @@ class RcMemory {
 
   Status prepare(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
                  size_t length) noexcept;
-  Result<bool> prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, size_t length,
-                             void* owner) noexcept;
+  Result<bool> prepare_later(RcBuffers& buffers, IovList parts, void* const* descriptors, Use use,
+                             size_t length, void* owner) noexcept;
 
   static Status check_mapped(IovList parts) noexcept;
   static Status check_readable(IovList parts) noexcept;
@@ -113,6 +113,7 @@ class RcMemory {
   }
   bool can_invalidate() const noexcept { return domain_.has_device() && domain_.pd().has_windows(); }
   std::optional<uint32_t> remote_key(uint64_t key) noexcept;
+  uint64_t whole_key(uint64_t key) noexcept;
   uint16_t key_generation() const noexcept { return domain_.regions().generation(); }
 
  private:

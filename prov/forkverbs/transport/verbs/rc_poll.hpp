@@ -24,13 +24,14 @@ void RcTransport::prepare_to_sleep(Poll poll_once) noexcept {
   check_events();
   for (CqShard& shard : shards_) shard.cq.arm();
   // Whatever comes after arming wakes the sleeper, so there is no need to chase a busy queue.
+  until_chores_when_idle_ = 2;
   for (size_t left = polls_to_drain(); left != 0; --left) {
     until_chores_ = 2;
     may_hold_more_ = false;
     poll_once();
     if (has_drained() && !advance_closing()) break;
   }
-  until_chores_ = 1;
+  until_chores_ = until_chores_when_idle_ = 1;
 }
 
 template <class Handler>
@@ -39,14 +40,15 @@ inline void RcTransport::poll(HardwareCq& cq, Handler& handler) noexcept {
     return handle_copies(stuck_at_, stuck_end_, handler);
   if (cq.interface() == Interface::direct) return poll_direct(cq.direct(), handler);
   if (cq.interface() == Interface::extended) return poll_extended(cq.extended(), handler);
-  const int count = ibv_poll_cq(cq.get(), batch_size, batch_.data());
+  const int count = ibv_poll_cq(cq.get(), batch_size, polled_.data());
   if (count <= 0) {
     if (count < 0) [[unlikely]]
       break_down(FI_EIO);
+    until_chores_ = until_chores_when_idle_;
     return;
   }
   may_hold_more_ |= count == batch_size;
-  const ibv_wc* next = batch_.data();
+  const ibv_wc* next = polled_.data();
   const ibv_wc* const end = next + count;
   do {
     RcChannel* channel = established(next->qp_num);
@@ -74,6 +76,7 @@ inline void RcTransport::poll_extended(ibv_cq_ex* cq, Handler& handler) noexcept
   if (const int result = start_poll(cq); result != 0) {
     if (result != ENOENT) [[unlikely]]
       break_down(FI_EIO);
+    until_chores_ = until_chores_when_idle_;
     return;
   }
   const auto invalidated = [cq] {
@@ -81,6 +84,7 @@ inline void RcTransport::poll_extended(ibv_cq_ex* cq, Handler& handler) noexcept
     return has_key ? std::optional{ibv_wc_read_invalidated_rkey(cq)} : std::nullopt;
   };
   int left = batch_size;
+  int result = 0;
   do {
     RcChannel* channel = established(ibv_wc_read_qp_num(cq));
     bool was_taken = cq->status == IBV_WC_SUCCESS && channel != nullptr;
@@ -95,15 +99,20 @@ inline void RcTransport::poll_extended(ibv_cq_ex* cq, Handler& handler) noexcept
       if (was_taken) slot.release();
     }
     if (!was_taken) [[unlikely]]
-      return handle_rest(finish_poll(cq, batch_.data(), left), left, handler);
-  } while (has_room_after(left) && ibv_next_poll(cq) == 0);
+      return handle_rest(finish_poll(cq, polled_.data(), left), left, handler);
+  } while (has_room_after(left) && (result = ibv_next_poll(cq)) == 0);
   ibv_end_poll(cq);
+  if (result != ENOENT && result != 0) [[unlikely]]
+    break_down(FI_EIO);
 }
 
 template <class Handler>
 inline void RcTransport::poll_direct(mlx5::CompletionQueue& cq, Handler& handler) noexcept {
   const mlx5_cqe64* entry = cq.peek();
-  if (entry == nullptr) return;
+  if (entry == nullptr) {
+    until_chores_ = until_chores_when_idle_;
+    return;
+  }
   int left = batch_size;
   do {
     const mlx5::Completion completion{*entry};
@@ -163,7 +172,7 @@ inline bool RcTransport::handle_frame(RcChannel& channel, Bytes frame, Handler& 
 template <class Handler>
 inline void RcTransport::handle_rest(int copied, int most, Handler& handler) noexcept {
   may_hold_more_ |= copied == most;
-  handle_copies(batch_.data(), batch_.data() + copied, handler);
+  handle_copies(polled_.data(), polled_.data() + copied, handler);
 }
 
 template <class Handler>

@@ -12,8 +12,8 @@ Result<memory::PinnedBlock> pin(core::Domain& domain, size_t bytes) noexcept {
   return memory::Cache::making_room([&] { return memory::PinnedBlock::create(domain.pd(), bytes); });
 }
 
-Status explained(Status status, size_t frames) noexcept {
-  if (!status) memory::explain_failure(status.error(), frames * rc_frame_size);
+Status explained(Status status, size_t bytes) noexcept {
+  if (!status) memory::explain_failure(status.error(), bytes);
   return status;
 }
 
@@ -27,22 +27,25 @@ Status ReceivePool::create_shared(const ThreadDomain& owner) noexcept {
   FV_TRY_ASSIGN(srq_, verbs::Srq::make("create a shared receive queue",
                                        [&] { return ibv_create_srq(owner.pd(), &attributes); }));
   if (owner.interface() == Interface::direct) FV_TRY(direct_.emplace().open(srq()));
-  return explained(provide(std::min(capacity_, 2 * block_slots)), block_slots);
+  // A foreign peer's slots are twice as long.
+  const size_t first_slots = std::min(capacity_, (is_foreign_ ? 1 : 2) * block_slots);
+  return explained(provide(first_slots), block_slots * frame_size_);
 }
 
 void ReceivePool::use_queue_of(const QueuePair& qp) noexcept {
   own_queue_ = &qp;
-  capacity_ = max_own_slots;
+  capacity_ = own_slots(is_foreign_);
   reserved_ = chain_length_ = 1;
 }
 
 Status ReceivePool::add_block(size_t slots) {
   memory::PinnedBlock memory;
-  FV_TRY_ASSIGN(memory, pin(domain_, slots * rc_frame_size));
+  FV_TRY_ASSIGN(memory, pin(domain_, slots * frame_size_));
   Block& block = blocks_.emplace_front(Block{std::move(memory), std::vector<Slot>(slots)});
   auto address = reinterpret_cast<uintptr_t>(block.memory.data());
   for (Slot& slot : block.slots) {
-    slot.buffer = {std::exchange(address, address + rc_frame_size), rc_frame_size, block.memory.lkey()};
+    slot.buffer = {std::exchange(address, address + frame_size_), static_cast<uint32_t>(frame_size_),
+                   block.memory.lkey()};
     slot.request = {.wr_id = reinterpret_cast<uintptr_t>(&slot), .sg_list = &slot.buffer, .num_sge = 1};
     slot.pool = this;
     slot.release();
@@ -64,7 +67,8 @@ bool ReceivePool::reserve(size_t count, size_t left_over) noexcept {
     // another try soon.
     const bool is_needed = left_over == 0;
     if (wanted > capacity_ || (!is_needed && coarse_now() < next_try_)) return false;
-    if (const Status status = provide(wanted); !(is_needed ? explained(status, block_slots) : status)) {
+    if (const Status status = provide(wanted);
+        !(is_needed ? explained(status, block_slots * frame_size_) : status)) {
       next_try_ = coarse_now() + pause_after_failure;
       return false;
     }
@@ -101,7 +105,7 @@ void ReceivePool::remove_channel(size_t reserved) noexcept {
 }
 
 Status BouncePool::create() noexcept {
-  return explained(grow(), block_buffers);
+  return buffer_count_ != 0 ? Status{} : explained(grow(), block_buffers * buffer_size_);
 }
 
 Status BouncePool::grow() noexcept {
@@ -121,12 +125,12 @@ Status BouncePool::grow() noexcept {
   return {};
 }
 
-bool BouncePool::try_to_grow(size_t channels, bool is_first) noexcept {
+bool BouncePool::try_to_grow(size_t channels, bool gets_none_back) noexcept {
   constexpr size_t per_channel = 16;
   constexpr size_t at_least = 128;
   constexpr size_t at_most = 2048;
   const bool is_at_limit = buffer_count_ >= std::clamp(channels * per_channel, at_least, at_most);
-  if ((is_at_limit && !is_first) || coarse_now() < next_try_) return false;
+  if ((is_at_limit && !gets_none_back) || coarse_now() < next_try_) return false;
   if (grow()) return true;
   next_try_ = coarse_now() + pause_after_failure;
   return false;

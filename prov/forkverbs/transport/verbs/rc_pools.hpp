@@ -26,6 +26,11 @@ class alignas(cache_line) ReceivePool {
   static constexpr size_t max_slots = 2048;
   // A buffer cannot be taken back from a channel's own queue, so an idle peer may keep this many.
   static constexpr size_t max_own_slots = 17;
+  // A foreign peer may send without credits, and iWARP does not retry. This is as many as ofi_rxm posts.
+  static constexpr size_t max_foreign_own_slots = 128;
+  static constexpr size_t own_slots(bool is_foreign) noexcept {
+    return is_foreign ? max_foreign_own_slots : max_own_slots;
+  }
 
   struct Slot {
     ibv_recv_wr request;
@@ -42,7 +47,8 @@ class alignas(cache_line) ReceivePool {
     }
   };
 
-  explicit ReceivePool(core::Domain& domain) noexcept : domain_{domain} {}
+  ReceivePool(core::Domain& domain, size_t frame_size, bool is_foreign) noexcept
+      : frame_size_{frame_size}, is_foreign_{is_foreign}, domain_{domain} {}
   Status create_shared(const ThreadDomain& owner) noexcept;
   // The queue pair is past the reset state.
   void use_queue_of(const QueuePair& qp) noexcept;
@@ -54,8 +60,8 @@ class alignas(cache_line) ReceivePool {
   static Slot& slot_of(uint64_t id) noexcept { return *reinterpret_cast<Slot*>(id); }
 
   // Each channel needs a few slots for good, and the busy ones must be able to reserve more.
-  bool takes_channels() const noexcept {
-    return channels_ < capacity_ / 5 && reserved_ + chain_length_ <= capacity_;
+  bool takes_channel(bool is_foreign) const noexcept {
+    return is_foreign == is_foreign_ && channels_ < capacity_ / 5 && reserved_ + chain_length_ <= capacity_;
   }
   void add_channel() noexcept { ++channels_; }
   // A queue pair that ends in mid-frame may never give its slot back, so this also looks for lost slots.
@@ -90,6 +96,8 @@ class alignas(cache_line) ReceivePool {
   size_t capacity_ = 0;
   size_t channels_ = 0;
   Milliseconds next_try_ = 0;
+  size_t frame_size_;
+  bool is_foreign_;
   core::Domain& domain_;
   std::forward_list<Block> blocks_;
   verbs::AsyncMarks marks_;
@@ -114,15 +122,18 @@ class BouncePool {
 
   BouncePool(core::Domain& domain, size_t buffer_size) noexcept
       : buffer_size_{buffer_size}, domain_{domain} {}
-  // Pins the first buffers now, so that sending works even if no more can be pinned.
+  // Before the first buffer is made.
+  void set_buffer_size(size_t size) noexcept { buffer_size_ = size; }
+  size_t buffer_size() const noexcept { return buffer_size_; }
+  // Pins the first buffers, unless it has them, so that sending works even if no more can be pinned.
   Status create() noexcept;
 
   bool has_free() const noexcept { return free_ != nullptr; }
-  // Whether a request may keep its buffer until some later one is signalled. Half the pool is never kept so.
+  // Whether more than half the pool is free. Only then may a request that takes a buffer go unsignalled.
   bool has_plenty() const noexcept { return 2 * free_count_ > buffer_count_; }
-  // `channels` sets how far the pool may grow, except for a channel's first buffer: peers that take
-  // nothing for a while must not stop the sends to others.
-  [[gnu::cold]] bool try_to_grow(size_t channels, bool is_first) noexcept;
+  // `channels` sets how far the pool may grow, unless the caller will get no buffer of its own back: peers
+  // that take nothing for a while must not stop the sends to others.
+  [[gnu::cold]] bool try_to_grow(size_t channels, bool gets_none_back) noexcept;
   Buffer& take() noexcept {
     --free_count_;
     return *std::exchange(free_, free_->next);

@@ -12,6 +12,13 @@ enum EventMark : uint32_t { connection_event = 1, device_event = 2, timer_event 
 
 }  // namespace
 
+void RcTransport::allow_foreign(size_t frame_size, bool is_expected) noexcept {
+  // Reads and writes are staged in the same buffers, in pieces of our own frame size.
+  const size_t longest = std::max(frame_size, rc_frame_size);
+  foreign_bounce_pool_.set_buffer_size((longest + cache_line - 1) / cache_line * cache_line);
+  expects_foreign_ = is_expected;
+}
+
 Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events,
                          Handshake<RcChannel>& handshake) noexcept {
   // Enough for some 160 channels. More make it grow.
@@ -25,8 +32,8 @@ Status RcTransport::open(const SocketAddress& address, Events<RcChannel>& events
   shares_receives_ = device.limits().max_srq > 0 && !device.is_iwarp();
   thread_domain_.open(settings.mlx5_direct != 0 && shares_receives_ ? Interface::direct
                                                                     : Interface::extended);
-  FV_TRY(catching([this] { return add_shard(first_cq_entries); }));
-  FV_TRY(bounce_pool_.create());
+  FV_TRY(catching([this] { return add_shard(first_cq_entries, expects_foreign_); }));
+  FV_TRY((expects_foreign_ ? foreign_bounce_pool_ : bounce_pool_).create());
   if (device.is_iwarp()) {
     constexpr int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     FV_TRY_ASSIGN(scratch_byte_, memory::PinnedBlock::create(domain_.pd(), 1, access));
@@ -51,11 +58,11 @@ Result<uint64_t> RcTransport::random() noexcept {
   return number;
 }
 
-Status RcTransport::add_shard(size_t entries) {
+Status RcTransport::add_shard(size_t entries, bool is_foreign) {
   std::list<CqShard> added(1);
   FV_TRY(added.front().cq.create(thread_domain_, entries, true));
-  if (shares_receives_) FV_TRY(pool_with_room(added.front()));
-  if (!make_room_for_channel(added.front()))
+  if (shares_receives_) FV_TRY(pool_with_room(added.front(), is_foreign));
+  if (!make_room_for_channel(added.front(), is_foreign))
     return verbs::report_failure("create a completion queue", ENOSPC);
   FV_TRY(descriptors_.add(added.front().cq.fd()));
   // A thread may be asleep already.
@@ -65,40 +72,54 @@ Status RcTransport::add_shard(size_t entries) {
   return {};
 }
 
-Result<ReceivePool*> RcTransport::pool_with_room(CqShard& shard) {
-  const auto found = std::ranges::find_if(shard.pools, &ReceivePool::takes_channels);
+Result<ReceivePool*> RcTransport::pool_with_room(CqShard& shard, bool is_foreign) {
+  const auto found = std::ranges::find_if(
+      shard.pools, [=](const ReceivePool& pool) { return pool.takes_channel(is_foreign); });
   if (found != shard.pools.end()) return &*found;
   std::list<ReceivePool> added;
-  FV_TRY(added.emplace_back(domain_).create_shared(thread_domain_));
+  FV_TRY(added.emplace_back(domain_, slot_size(is_foreign), is_foreign).create_shared(thread_domain_));
   shard.pools.splice(shard.pools.begin(), added);
   return &shard.pools.front();
 }
 
-bool RcTransport::make_room_for_channel(CqShard& shard) const noexcept {
-  const bool needs_pool = shares_receives_ && std::ranges::none_of(shard.pools, &ReceivePool::takes_channels);
-  const size_t per_channel =
-      work_requests(SendRing::own_share + 1) + (shares_receives_ ? 0 : ReceivePool::max_own_slots);
-  return shard.cq.make_room((shard.pools.size() + (needs_pool ? 1 : 0)) * ReceivePool::max_slots +
-                            work_requests(shared_completions) + (shard.channels + 1) * per_channel);
+bool RcTransport::make_room_for_channel(CqShard& shard, bool is_foreign) const noexcept {
+  const auto takes_it = [=](const ReceivePool& pool) { return pool.takes_channel(is_foreign); };
+  const size_t pools = shard.pools.size() + (std::ranges::none_of(shard.pools, takes_it) ? 1 : 0);
+  const size_t receives = shares_receives_ ? pools * ReceivePool::max_slots
+                                           : shard.own_slots + ReceivePool::own_slots(is_foreign);
+  return shard.cq.make_room(
+      receives + work_requests(shared_completions + (shard.channels + 1) * (SendRing::own_share + 1)));
 }
 
 Status RcTransport::find_queues(RcChannel& channel) {
-  auto shard = std::ranges::find_if(shards_, [this](CqShard& each) { return make_room_for_channel(each); });
+  const bool is_foreign = channel.is_foreign_;
+  FV_TRY(channel.frames_.create());
+  auto shard =
+      std::ranges::find_if(shards_, [&](CqShard& each) { return make_room_for_channel(each, is_foreign); });
   if (shard == shards_.end()) {
     // Each shard is one more poll, so they grow quickly.
-    FV_TRY(add_shard(4 * shards_.back().cq.capacity() + 3));
+    FV_TRY(add_shard(4 * shards_.back().cq.capacity() + 3, is_foreign));
     shard = std::prev(shards_.end());
   }
   if (shares_receives_) {
-    FV_TRY_ASSIGN(channel.pool_, pool_with_room(*shard));
+    FV_TRY_ASSIGN(channel.pool_, pool_with_room(*shard, is_foreign));
     channel.pool_->add_channel();
   } else {
-    channel.own_pool_ = std::make_unique<ReceivePool>(domain_);
+    channel.own_pool_ = std::make_unique<ReceivePool>(domain_, slot_size(is_foreign), is_foreign);
     channel.own_pool_->use_queue_of(channel.qp_);
     channel.pool_ = channel.own_pool_.get();
+    shard->own_slots += ReceivePool::own_slots(is_foreign);
   }
   channel.shard_ = &*shard;
   ++shard->channels;
+  return {};
+}
+
+// A shared queue that runs dry only makes senders retry, so more slots there are a help and not a need.
+Status RcTransport::reserve_for_foreign(RcChannel& channel) noexcept {
+  constexpr size_t shared_slots = 8;
+  if (channel.own_pool_) return channel.reserve(channel.reserve_limit(), 0) ? Status{} : fail(FI_ENOMEM);
+  channel.reserve(shared_slots, 1);
   return {};
 }
 
@@ -109,7 +130,8 @@ Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
   const size_t depth = channel.is_loopback_ ? SendRing::loopback_depth : SendRing::depth;
   ibv_qp_cap capacity{
       .max_send_wr = static_cast<uint32_t>(work_requests(depth + 1)),
-      .max_recv_wr = shares_receives_ ? 0 : uint32_t{ReceivePool::max_own_slots},
+      .max_recv_wr =
+          static_cast<uint32_t>(shares_receives_ ? 0 : ReceivePool::own_slots(channel.is_foreign_)),
       .max_send_sge = 2,
       .max_recv_sge = shares_receives_ ? 0U : 1U,
       .max_inline_data = static_cast<uint32_t>(std::min(settings.inline_size, longest_inline))};
@@ -126,7 +148,8 @@ Status RcTransport::create_queue_pair(RcChannel& channel) noexcept {
                                          channel.pool_->direct()));
   if (channel.is_iwarp_ || domain_.device().quirks().flushes_finished_sends) channel.ring_.signal_all();
   channel.inline_limit_ = std::min<uint32_t>(capacity.max_inline_data, Chain::max_inline);
-  return shares_receives_ ? Status{} : channel.qp_.initialize(channel.id_);
+  if (!shares_receives_) FV_TRY(channel.qp_.initialize(channel.id_));
+  return channel.is_foreign_ ? reserve_for_foreign(channel) : Status{};
 }
 
 size_t RcTransport::polls_to_drain() const noexcept {
@@ -151,7 +174,7 @@ int RcTransport::finish_direct_poll(mlx5::CompletionQueue& cq, int most) noexcep
   for (const mlx5_cqe64* entry = nullptr; copied < most && (entry = cq.peek()) != nullptr; cq.pop()) {
     const mlx5::Completion completion{*entry};
     if (RcChannel* channel = channel_of(completion.qp_number()))
-      completion.translate(channel->poster_.direct(), batch_[copied++]);
+      completion.translate(channel->poster_.direct(), polled_[copied++]);
   }
   cq.release();
   return copied;
@@ -218,10 +241,13 @@ void RcTransport::offer_room(RcChannel* channel) noexcept {
     channel->return_room();
     if (std::exchange(channel->is_blocked_, false)) events_->on_room(*channel);
   }
-  while (!starved_.empty() && bounce_pool_.has_free()) {
-    RcChannel& starved = starved_.front();
-    starved_.pop_front();
-    events_->on_room(starved);
+  // One that starves again goes to the back of the list, and then its pool is empty.
+  const auto can_be_served = [](const RcChannel& each) { return each.frames_.has_free(); };
+  while (bounce_pool_.has_free() || foreign_bounce_pool_.has_free()) {
+    const auto starved = std::ranges::find_if(starved_, can_be_served);
+    if (starved == starved_.end()) break;
+    starved->Hook<Starved>::unlink();
+    events_->on_room(*starved);
   }
 }
 
@@ -272,7 +298,11 @@ void RcTransport::finish_closing(RcChannel& channel) noexcept {
   // In a child the pool is the parent's, and is about to go.
   if (channel.shard_ != nullptr && domain_.is_current()) {
     --channel.shard_->channels;
-    if (shares_receives_) channel.pool_->remove_channel(channel.reserved_);
+    if (shares_receives_) {
+      channel.pool_->remove_channel(channel.reserved_);
+    } else {
+      channel.shard_->own_slots -= ReceivePool::own_slots(channel.is_foreign_);
+    }
   }
   --channel_count_;
   events_->on_closed(channel);
@@ -295,8 +325,8 @@ void RcTransport::drop_all(int error) noexcept {
   while (!closing_.empty()) finish_closing(closing_.front());
 }
 
-// Events are looked for at most once for each step of the coarse clock. A caller that polls faster than that
-// reads the clock once in a few polls, and a slower one at every poll.
+// Events are looked for at most once for each step of the coarse clock. An empty poll always reads the clock,
+// and a fast series of busy ones reads it once in a few.
 void RcTransport::do_chores() noexcept {
   constexpr unsigned polls_per_clock_read = 8;
   const bool is_due = coarse_time().tv_nsec != checked_at_ns_;

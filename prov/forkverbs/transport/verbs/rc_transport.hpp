@@ -14,6 +14,8 @@ struct alignas(cache_line) CqShard {
   HardwareCq cq;
   std::list<ReceivePool> pools;
   size_t channels = 0;
+  // Of the channels' own receive queues, where none is shared.
+  size_t own_slots = 0;
   CqShard* next = nullptr;
 };
 
@@ -32,6 +34,7 @@ class RcTransport {
   Status open(const SocketAddress& address, Events<RcChannel>& events,
               Handshake<RcChannel>& handshake) noexcept;
   void set_type_of_service(std::optional<uint8_t> type) noexcept { connector_.set_type_of_service(type); }
+  void allow_foreign(size_t frame_size, bool is_expected) noexcept;
   Status bind(const SocketAddress& address) noexcept { return connector_.bind(address); }
   Status listen() noexcept { return connector_.listen(); }
   Status connect(RcChannel& channel, const SocketAddress& to) noexcept {
@@ -102,7 +105,7 @@ class RcTransport {
   [[gnu::always_inline]] void poll_extended(ibv_cq_ex* cq, Handler& handler) noexcept;
   template <class Handler>
   [[gnu::always_inline]] void poll_direct(mlx5::CompletionQueue& cq, Handler& handler) noexcept;
-  // As finish_poll(), into the batch.
+  // As finish_poll(), into polled_.
   int finish_direct_poll(mlx5::CompletionQueue& cq, int most) noexcept;
 
   template <class Handler>
@@ -126,21 +129,26 @@ class RcTransport {
     return completion.invalidated_rkey;
   }
   size_t polls_to_drain() const noexcept;
-  // Counts a call of progress(). True if all that they held when it last said so has been handled by now.
+  // Call it after each progress(). True once every completion that was queued at its last true result has
+  // been handled.
   bool has_drained() noexcept;
   [[gnu::cold]] void handle_failure(RcChannel* channel, const ibv_wc& completion) noexcept;
   void offer_room(RcChannel* channel) noexcept;
 
   Status create_queue_pair(RcChannel& channel) noexcept;
   // These three may throw std::bad_alloc.
-  Status add_shard(size_t entries);
-  Result<ReceivePool*> pool_with_room(CqShard& shard);
+  Status add_shard(size_t entries, bool is_foreign);
+  Result<ReceivePool*> pool_with_room(CqShard& shard, bool is_foreign);
   Status find_queues(RcChannel& channel);
   // On iWARP, a read follows each request.
   size_t work_requests(size_t requests) const noexcept {
     return domain_.device().is_iwarp() ? 2 * requests : requests;
   }
-  bool make_room_for_channel(CqShard& shard) const noexcept;
+  bool make_room_for_channel(CqShard& shard, bool is_foreign) const noexcept;
+  size_t slot_size(bool is_foreign) const noexcept {
+    return is_foreign ? foreign_bounce_pool_.buffer_size() : rc_frame_size;
+  }
+  static Status reserve_for_foreign(RcChannel& channel) noexcept;
   void keep_spare_for_sinks() noexcept;
   void watch(RcChannel& channel) noexcept;
   void begin_closing(RcChannel& channel) noexcept;
@@ -160,11 +168,13 @@ class RcTransport {
 
   core::Domain& domain_;
   Events<RcChannel>* events_ = nullptr;
+  // Polls until do_chores(), and what an empty poll lowers that to.
   unsigned until_chores_ = 1;
+  unsigned until_chores_when_idle_ = 1;
   // A poll has stopped short of an empty CQ, since has_drained() last looked.
   bool may_hold_more_ = false;
   CqShard* first_shard_ = nullptr;
-  // What established() found last. No queue pair has this number.
+  // The last result of established(). UINT32_MAX matches no queue pair.
   uint32_t last_number_ = UINT32_MAX;
   RcChannel* last_channel_ = nullptr;
   bool shares_receives_ = false;
@@ -176,9 +186,11 @@ class RcTransport {
 
   ThreadDomain thread_domain_{domain_};
   std::list<CqShard> shards_;
-  std::array<ibv_wc, batch_size> batch_;
+  std::array<ibv_wc, batch_size> polled_;
   size_t spare_completions_ = shared_completions;
   BouncePool bounce_pool_{domain_, rc_frame_size};
+  BouncePool foreign_bounce_pool_{domain_, rc_frame_size};
+  bool expects_foreign_ = false;
   // For the head of a frame whose body is registered.
   BouncePool head_pool_{domain_, rc_head_size};
   // On iWARP, the source and the sink of the reads that acknowledge. Nothing depends on its value.

@@ -10,8 +10,7 @@ void ThreadDomain::open(Interface wanted) noexcept {
   const verbs::Device& device = domain_.device();
   const auto allocate = [&]() -> Status {
     ibv_td_init_attr attributes{};
-    FV_TRY_ASSIGN(td_, verbs::Td::make("allocate a thread domain",
-                                       [&] { return ibv_alloc_td(device.context(), &attributes); }));
+    FV_TRY_ASSIGN(td_, verbs::Td::make(nullptr, [&] { return ibv_alloc_td(device.context(), &attributes); }));
     FV_TRY_ASSIGN(parent_, domain_.pd().create_parent(td_.get()));
     return {};
   };
@@ -21,9 +20,11 @@ void ThreadDomain::open(Interface wanted) noexcept {
   if (interface_ == Interface::direct) {
     ++statistics.direct_endpoints;
   } else if (wanted == Interface::direct) {
-    FV_INFO(FI_LOG_EP_CTRL,
-            "FI_FORKVERBS_MLX5_DIRECT has no effect on %s: it needs mlx5, and a free thread domain",
-            device.name().c_str());
+    FV_INFO(
+        FI_LOG_EP_CTRL,
+        "FI_FORKVERBS_MLX5_DIRECT has no effect on %s: it needs mlx5, a free thread domain, and libmlx5's "
+        "own settings for BlueFlame and signatures unset",
+        device.name().c_str());
   }
 }
 

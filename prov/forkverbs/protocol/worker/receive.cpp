@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 
 // Takes the application's receives.
-#include "protocol/native/worker.hpp"
+#include "protocol/worker/worker.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
 // Gives a message to a receive that is not posted, or drops it if there is none. False, with nothing
 // changed, if memory has run out.
@@ -115,4 +115,4 @@ ssize_t Worker::post_buffer(const core::Message& request, const Pattern& pattern
   return -FI_ENOMEM;
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "protocol/native/dispatcher.hpp"
+#include "protocol/worker/dispatcher.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 namespace {
 
 using Kind = Operation::Kind;
@@ -37,10 +37,16 @@ Outcome skip_options(Bytes body) noexcept {
   return Outcome::handled;
 }
 
+void count_packet(Connection& connection) noexcept {
+  rxm::count_received(connection);
+  if (connection.flow().should_return() || connection.is_stalled()) connection.wake();
+}
+
 }  // namespace
 
 Outcome Dispatcher::on_frame(Connection& connection, Bytes frame,
                              std::optional<uint32_t> invalidated) noexcept {
+  if (connection.is_rxm()) return on_packet(connection, frame);
   if (frame.size() < sizeof(wire::Header) || connection.flow().is_overdrawn()) return Outcome::violation;
   const auto header = wire::snapshot(*reinterpret_cast<const wire::Header*>(frame.data()));
   if (header.flags > wire::known_flags) return Outcome::violation;
@@ -51,10 +57,35 @@ Outcome Dispatcher::on_frame(Connection& connection, Bytes frame,
 }
 
 Outcome Dispatcher::on_written(Connection& connection, uint32_t data, size_t length) noexcept {
-  if (connection.flow().is_overdrawn()) return Outcome::violation;
+  if (!connection.is_rxm() && connection.flow().is_overdrawn()) return Outcome::violation;
   if (!protocols_.rma.on_written(connection, data, length)) return Outcome::later;
-  count_arrival(connection, 0, true);
+  connection.is_rxm() ? count_packet(connection) : count_arrival(connection, 0, true);
   return Outcome::handled;
+}
+
+// A stock peer that overdraws its credits takes no buffer that was promised to another, so it may stay.
+Outcome Dispatcher::on_packet(Connection& connection, Bytes packet) noexcept {
+  const auto* header = wire::take<rxm::Header>(packet);
+  if (header == nullptr || !header->has_known_versions()) return Outcome::violation;
+  const Outcome outcome = dispatch(connection, *header, packet);
+  if (outcome == Outcome::handled) count_packet(connection);
+  return outcome;
+}
+
+Outcome Dispatcher::dispatch(Connection& connection, const rxm::Header& header, Bytes body) noexcept {
+  rxm::Messages& messages = protocols_.rxm_messages;
+  switch (header.type) {
+    case rxm::Type::eager: return messages.on_eager(connection, header, body);
+    case rxm::Type::segment: return messages.on_segment(connection, header, body);
+    case rxm::Type::offer: return messages.on_offer(connection, header, body);
+    case rxm::Type::read_done: return messages.on_read_done(connection, header);
+    case rxm::Type::write_here: return rxm::Messages::on_write_here(connection, header, body);
+    case rxm::Type::write_done: return messages.on_write_done(connection, header);
+    case rxm::Type::atomic: return protocols_.rxm_access.on_atomic(connection, header, body);
+    case rxm::Type::atomic_reply: return protocols_.rxm_access.on_atomic_reply(connection, header, body);
+    case rxm::Type::credit: return rxm::on_credit(connection, header);
+    default: return Outcome::violation;
+  }
 }
 
 inline void Dispatcher::count_arrival(Connection& connection, uint32_t credits, bool is_traffic) noexcept {
@@ -107,7 +138,7 @@ Outcome Dispatcher::on_control(Connection& connection, uint8_t flags, Bytes body
 }
 
 void Dispatcher::return_credits(Connection& connection) noexcept {
-  credits_.grow(connection);
+  if (!connection.is_rxm()) credits_.grow(connection);
   pump(connection);
 }
 
@@ -134,14 +165,16 @@ void Dispatcher::pump(Connection& connection) noexcept {
   bool sent_all = drain(connection, connection.responses());
   if (auto& requests = connection.peer().requests; !requests.empty() && connection.carries_requests())
     sent_all &= !connection.has_said_goodbye() && drain(connection, requests);
-  if (flow.should_return()) sent_all &= connection.send_control();
+  if (flow.should_return())
+    sent_all &= connection.is_rxm() ? rxm::return_credits(connection) : connection.send_control();
   connection.set_stalled(!sent_all);
   lists_.transport.flush();
 }
 
 inline bool Dispatcher::drain(Connection& connection, List<Operation, InQueue>& queue) noexcept {
   while (!queue.empty()) {
-    if (!advance(connection, queue.front())) return false;
+    Operation& next = queue.front();
+    if (!(connection.is_rxm() ? advance_rxm(connection, next) : advance(connection, next))) return false;
   }
   return true;
 }
@@ -164,6 +197,20 @@ bool Dispatcher::advance(Connection& connection, Operation& operation) noexcept 
                  [&](Reply& reply) { return to.replies.advance(connection, reply); }});
 }
 
+bool Dispatcher::advance_rxm(Connection& connection, Operation& operation) noexcept {
+  const auto as_message = [&](auto& typed) { return protocols_.rxm_messages.advance(connection, typed); };
+  const auto as_access = [&](auto& typed) { return protocols_.rxm_access.advance(connection, typed); };
+  switch (operation.kind) {
+    case Kind::eager_send: return as_message(static_cast<EagerSend&>(operation));
+    case Kind::rendezvous_send: return as_message(static_cast<RendezvousSend&>(operation));
+    case Kind::rendezvous_receive: return as_message(static_cast<RendezvousReceive&>(operation));
+    case Kind::rma: return as_access(static_cast<RmaOperation&>(operation));
+    case Kind::atomic: return as_access(static_cast<AtomicOperation&>(operation));
+    // No eager message asks for a reply, so none is queued to send one.
+    default: FV_ASSERT(operation.kind == Kind::reply); return as_access(static_cast<Reply&>(operation));
+  }
+}
+
 void Dispatcher::fail(Operation& operation, int error) noexcept {
   as_own_type(operation,
               Overloaded{[&](EagerReceive& receiver) { protocols_.eager.fail(receiver, error); },
@@ -182,4 +229,4 @@ void Dispatcher::fail_waiting(Peer& peer, int error) noexcept {
   while (!peer.requests.empty()) fail(peer.requests.front(), error);
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "protocol/native/atomic.hpp"
-#include "protocol/native/rendezvous.hpp"
-#include "protocol/native/rma.hpp"
+#include "protocol/rxm/messages.hpp"
+#include "protocol/rxm/remote_access.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
-// The four protocols, with what they share.
+// A worker's operations and connections are the native protocol's, whichever protocol a peer speaks.
+using namespace native;
+
+// The parts of both protocols, with what they share.
 struct Protocols {
   Protocols(Operations& operations, Reporter& reporter, Inbox& inbox, UnexpectedMessages& unexpected,
             Transport& transport) noexcept
@@ -15,13 +17,17 @@ struct Protocols {
         eager{operations, inbox, unexpected, transport.frame_size()},
         rendezvous{operations, inbox, unexpected, transport.memory()},
         rma{operations, replies, transport.memory()},
-        atomics{operations, replies, transport.memory()} {}
+        atomics{operations, replies, transport.memory()},
+        rxm_messages{operations, inbox, eager, rendezvous},
+        rxm_access{operations, replies, atomics, transport.memory()} {}
 
   Replies replies;
   Eager eager;
   Rendezvous rendezvous;
   Rma rma;
   Atomics atomics;
+  rxm::Messages rxm_messages;
+  rxm::RemoteAccess rxm_access;
 };
 
 // Hands each frame and each operation to its protocol. A protocol may send its own answer to an event at
@@ -52,6 +58,9 @@ class Dispatcher {
  private:
   Outcome dispatch(Connection& connection, const wire::Header& header, Bytes frame,
                    std::optional<uint32_t> invalidated) noexcept;
+  Outcome on_packet(Connection& connection, Bytes packet) noexcept;
+  Outcome dispatch(Connection& connection, const rxm::Header& header, Bytes body) noexcept;
+  bool advance_rxm(Connection& connection, Operation& operation) noexcept;
   void count_arrival(Connection& connection, uint32_t credits, bool is_traffic) noexcept;
   Outcome on_reply(Connection& connection, Bytes body) noexcept;
   Outcome on_control(Connection& connection, uint8_t flags, Bytes body) noexcept;
@@ -65,4 +74,4 @@ class Dispatcher {
   WorkLists& lists_;
 };
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

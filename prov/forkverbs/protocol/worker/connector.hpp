@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "protocol/native/dispatcher.hpp"
+#include "protocol/worker/dispatcher.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
 // Decides which connections an endpoint has: it makes one at the first request, keeps one of two that cross,
 // tries again after a failure, and ends those that have failed or that a removed peer no longer uses.
+//
+// It also chooses each peer's protocol. A channel's receive buffers are fixed before its request goes, so a
+// caller has to guess. A wrong guess is refused, and the refusal shows which protocol to try next.
 class Connector final : public transport::Handshake<Channel> {
  public:
   Connector(WorkLists& lists, PeerTable& peers, Dispatcher& dispatcher, CreditPool& credits,
@@ -37,6 +40,11 @@ class Connector final : public transport::Handshake<Channel> {
 
  private:
   Connection* create(PeerRef peer) noexcept;
+  Channel* on_rxm_request(const SocketAddress& caller, const rxm::Request& request,
+                          transport::Greeting& refusal) noexcept;
+  transport::Greeting rxm_hello_for(const Channel& channel) const noexcept;
+  static Channel* accept(Connection& connection, bool takes_over) noexcept;
+  void try_other_protocol(Connection& connection) noexcept;
   void note_failure(Peer& peer, int error, bool is_final) noexcept;
   void tick(Connection& connection) noexcept;
   bool wind_down(Connection& connection) noexcept;
@@ -48,10 +56,12 @@ class Connector final : public transport::Handshake<Channel> {
   UnexpectedMessages& unexpected_;
   // What all of our hellos have in common.
   wire::Hello hello_{};
+  // The guess for a new peer: what the last one to be reached by the NIC turned out to speak.
+  bool expects_rxm_ = settings.answers_as_rxm;
   bool has_stopped_ = false;
   List<Connection> connections_;
   // Each holds a reference.
   List<Peer> retrying_;
 };
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

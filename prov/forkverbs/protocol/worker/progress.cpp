@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause
 
 // The fast path of progress: the end of a transmit that has no operation, an eager frame that fits a posted
-// receive or has none yet, a segment in the middle of a message, and a write with immediate data.
-#include "protocol/native/worker.hpp"
+// receive or has none yet, in either protocol, a segment in the middle of a message, and a write with
+// immediate data.
+#include "protocol/worker/worker.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
 // Each of its functions changes nothing unless it succeeds.
 class Worker::FastPath {
@@ -26,7 +27,7 @@ class Worker::FastPath {
   [[gnu::always_inline]] bool on_frame(Channel& channel, Bytes frame) noexcept {
     Connection& connection = Connection::of(channel);
     if (!connection.is_settled()) [[unlikely]]
-      return false;
+      return connection.is_rxm() && on_packet(connection, frame);
     const uint32_t header = *reinterpret_cast<const wire::U32*>(frame.data());
     if (!take(connection, static_cast<uint16_t>(header), frame)) [[unlikely]]
       return false;
@@ -45,6 +46,20 @@ class Worker::FastPath {
   }
 
  private:
+  [[gnu::always_inline]] bool on_packet(Connection& connection, Bytes packet) noexcept {
+    const auto* header = wire::take<rxm::Header>(packet);
+    if (header == nullptr || header->type != rxm::Type::eager || !header->has_known_versions() ||
+        !rxm::Messages::is_whole_message(*header, packet.size()) || connection.is_stalled())
+      return false;
+    const uint8_t flags = rxm::Messages::flags_of(*header);
+    if (!match(connection, flags, envelope_of(flags, header->tag, header->data, packet.size()),
+               packet.data()))
+      return false;
+    rxm::count_received(connection);
+    if (connection.flow().should_return()) worker_.dispatcher_.return_credits(connection);
+    return true;
+  }
+
   [[gnu::always_inline]] void count_arrival(Connection& connection, uint32_t credits) noexcept {
     connection.flow().received(credits);
     if (connection.flow().should_return()) [[unlikely]]
@@ -70,9 +85,12 @@ class Worker::FastPath {
     constexpr size_t head_length = wire::eager_head_length(flags);
     if (frame.size() < head_length) [[unlikely]]
       return false;
-    const Envelope envelope = Eager::load_head(frame, flags);
+    return match(connection, flags, Eager::load_head(frame, flags), frame.data() + head_length);
+  }
+
+  [[gnu::always_inline]] bool match(Connection& connection, uint8_t flags, const Envelope& envelope,
+                                    const std::byte* payload) noexcept {
     const fi_addr_t source = connection.peer().index;
-    const std::byte* const payload = frame.data() + head_length;
     Inbox& inbox = worker_.inbox_;
     Receive* posted = inbox.find(envelope, source);
     if (posted == nullptr)
@@ -101,8 +119,11 @@ class Worker::FastPath {
 };
 
 void Worker::progress(core::CqReader& reader) noexcept {
+  // Another thread may read the CQ while the endpoint closes, which writes no completion.
+  if (reporter_.is_closing()) [[unlikely]]
+    reader.stop();
   FastPath fast_path{*this, reader};
   transport_.progress(fast_path);
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

@@ -1,11 +1,17 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "protocol/native/worker.hpp"
+#include "protocol/worker/worker.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
+
+Status Worker::open(const SocketAddress& address) noexcept {
+  transport_.allow_foreign(rxm::longest_packet(), settings.answers_as_rxm);
+  return transport_.open(address, *this, connector_);
+}
 
 Status Worker::start(const core::Av& av, const Options& options) noexcept {
   peers_.use_av(av);
   transmit_limit_ = options.transmit_limit;
+  is_muted_ = options.is_muted;
   if (options.is_rma_target) protocols_.rma.become_target();
   FV_TRY(connector_.listen(options.wants_rma_notices, protocols_.eager.limit()));
   error_ = 0;
@@ -45,8 +51,8 @@ bool Worker::on_written(Channel& channel, uint32_t immediate, size_t length) noe
 // False if the arrival has to be offered again.
 inline bool Worker::settle(Connection& connection, Outcome outcome) noexcept {
   if (outcome == Outcome::violation) [[unlikely]] {
-    FV_WARN(FI_LOG_EP_DATA, "%s sent a frame that is malformed or out of turn: check its copy of forkverbs",
-            connection.peer().address.text().data());
+    FV_WARN(FI_LOG_EP_DATA, "%s sent a frame that is malformed or out of turn: check its copy of %s",
+            connection.peer().address.text().data(), connection.is_rxm() ? "ofi_rxm" : "forkverbs");
     connection.distrust();
     connector_.fail(connection, EPROTO);
   } else if (outcome == Outcome::fault) [[unlikely]] {
@@ -128,4 +134,4 @@ void Worker::stop(int error) noexcept {
   });
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: BSD-2-Clause
 
 // Takes the application's sends, RMA and atomics.
-#include "protocol/native/worker.hpp"
+#include "protocol/worker/worker.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
 // Nobody polls for a transmit that has no completion, so one left in a queue might never leave it.
 // The caller tries again instead, and each try makes progress.
 Status Worker::admit_unawaited(Peer& peer) noexcept {
   constexpr Milliseconds error_lifetime = 5000;
   const auto can_begin = [&] { return peer.connection != nullptr && peer.connection->can_begin(); };
-  if (peer.direct != nullptr && can_begin()) return {};
+  if ((peer.ready != nullptr || peer.ready_rxm != nullptr) && can_begin()) return {};
   progress();
   if (error_ != 0 || can_begin()) return {};
   Peer::Connecting& connecting = peer.connecting;
@@ -31,6 +31,12 @@ Status Worker::admit_unawaited(Peer& peer) noexcept {
 Result<Peer*> Worker::admit_slowly(fi_addr_t index, uint64_t flags) noexcept {
   if (error_ != 0) return fail(error_);
   if ((flags & unsupported_flags) != 0) return fail(FI_EBADFLAGS);
+  if (is_muted_) {
+    FV_WARN(FI_LOG_EP_DATA,
+            "this endpoint was inherited and has a new address, so peers would answer the parent: open a new "
+            "endpoint (in Mercury, a new class) in the child, or call fi_getname and tell the peers");
+    return fail(FI_EOPBADSTATE);
+  }
   Peer* peer = peers_.known(index);
   if (peer == nullptr) FV_TRY_ASSIGN(peer, peers_.at(index));
   if (peer->waiting >= transmit_limit_) {
@@ -43,10 +49,10 @@ Result<Peer*> Worker::admit_slowly(fi_addr_t index, uint64_t flags) noexcept {
 }
 
 inline Result<Peer*> Worker::admit(fi_addr_t index, uint64_t flags) noexcept {
-  Connection* direct = peers_.direct(index);
-  if (direct == nullptr || (flags & (FI_COMPLETION | unsupported_flags)) != FI_COMPLETION) [[unlikely]]
+  Connection* ready = peers_.ready(index);
+  if (ready == nullptr || (flags & (FI_COMPLETION | unsupported_flags)) != FI_COMPLETION) [[unlikely]]
     return admit_slowly(index, flags);
-  return &direct->peer();
+  return &ready->peer();
 }
 
 // A transmit joins its peer's queue only if it cannot go at once, and whole.
@@ -54,11 +60,11 @@ template <class Op, class Protocol>
 ssize_t Worker::launch(const Result<Op*>& created, Protocol& protocol) noexcept {
   if (!created) return created.error();
   Op& transmit = **created;
-  Connection* direct = transmit.peer->direct;
+  Connection* ready = transmit.peer->ready;
   if constexpr (std::is_same_v<Op, EagerSend>) {
-    if (direct != nullptr && !Eager::may_go(*direct, transmit)) direct = nullptr;
+    if (ready != nullptr && !Eager::may_go(*ready, transmit)) ready = nullptr;
   }
-  if (direct == nullptr || !protocol.advance(*direct, transmit)) [[unlikely]]
+  if (ready == nullptr || !protocol.advance(*ready, transmit)) [[unlikely]]
     enqueue(transmit);
   return 0;
 }
@@ -83,23 +89,47 @@ void Worker::enqueue(Transmit& transmit) noexcept {
 ssize_t Worker::send(const core::Message& message) noexcept {
   const auto length = checked_length(message);
   if (!length) [[unlikely]]
-    return length.error();
-  Connection* direct = peers_.direct(message.peer);
+    return flushing_on_error(length.error());
+  Connection* ready = peers_.ready(message.peer);
   const auto post = [&](transport::Cookie cookie, const transport::SendOptions& options) {
-    return Eager::send_whole(*direct, message, *length, cookie, options);
+    return Eager::send_whole(*ready, message, *length, cookie, options);
   };
-  if (direct != nullptr && *length <= direct->segment_size() &&
+  if (ready != nullptr && *length <= ready->segment_size() &&
       (message.flags & (Eager::needs_answer | unsupported_flags)) == 0 &&
       post_at_once(message, *length, post)) [[likely]]
     return 0;
-  return queue_send(message, *length);
+  return send_to_rxm(message, *length) ? 0 : flushing_on_error(queue_send(message, *length));
+}
+
+// ofi_rxm acknowledges no message, so FI_DELIVERY_COMPLETE means what it does there: the peer's NIC has it.
+bool Worker::send_to_rxm(const core::Message& message, size_t length) noexcept {
+  Connection* ready = peers_.ready_rxm(message.peer);
+  return ready != nullptr && length <= settings.rxm_eager_limit &&
+         (message.flags & (FI_MATCH_COMPLETE | unsupported_flags)) == 0 &&
+         post_at_once(message, length, [&](transport::Cookie cookie, const transport::SendOptions& options) {
+           return rxm::Messages::send_whole(*ready, message, length, cookie, options);
+         });
+}
+
+bool Worker::transfer_to_rxm(const core::Rma& request) noexcept {
+  const core::Message& local = request.local;
+  Connection* ready = peers_.ready_rxm(local.peer);
+  return ready != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
+         (local.flags & unsupported_flags) == 0 &&
+         post_at_once(local, local.iov[0].iov_len,
+                      [&](transport::Cookie cookie, const transport::SendOptions& options) {
+                        return rxm::RemoteAccess::post_whole(*ready, local, request.remote[0], cookie,
+                                                             options);
+                      });
 }
 
 ssize_t Worker::queue_send(const core::Message& message, size_t length) noexcept {
   const uint64_t flags = message.flags;
   const auto peer = admit(message.peer, flags);
   if (!peer) return peer.error();
-  const bool is_large = length > protocols_.eager.send_limit();
+  const Connection* connection = (*peer)->connection;
+  const bool is_rxm = connection != nullptr && connection->is_rxm();
+  const bool is_large = length > (is_rxm ? rxm::Messages::send_limit() : protocols_.eager.send_limit());
   if (is_large || (flags & FI_MATCH_COMPLETE) != 0)
     return launch(protocols_.rendezvous.create(**peer, message, length, is_large), protocols_.rendezvous);
   auto* send = Send::create<EagerSend>(operations_, **peer, message, length);
@@ -114,6 +144,7 @@ ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
   for (const fi_rma_iov& range : request.remote) remote_length += std::min(range.len, max_message);
   if (request.remote.empty() || request.remote.size() > max_parts || remote_length < *length)
     return -FI_EINVAL;
+  if (transfer_to_rxm(request)) return 0;
   const auto peer = admit(local.peer, local.flags);
   if (!peer) return peer.error();
   const PeerRef target{*peer};
@@ -128,10 +159,10 @@ ssize_t Worker::queue_transfer(const core::Rma& request) noexcept {
 
 ssize_t Worker::apply(const core::Atomic& request) noexcept {
   const auto length = Atomics::length_of(request);
-  if (!length) return length.error();
+  if (!length) return flushing_on_error(length.error());
   const auto peer = admit(request.peer, request.flags);
-  return peer ? launch(protocols_.atomics.create(**peer, request, *length), protocols_.atomics)
-              : peer.error();
+  return flushing_on_error(
+      peer ? launch(protocols_.atomics.create(**peer, request, *length), protocols_.atomics) : peer.error());
 }
 
 void Worker::cancel(void* context) noexcept {
@@ -142,4 +173,4 @@ void Worker::cancel(void* context) noexcept {
   dispatcher_.run();
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

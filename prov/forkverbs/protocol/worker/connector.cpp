@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
-#include "protocol/native/connector.hpp"
+#include "protocol/worker/connector.hpp"
 
 #include "base/settings.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 namespace {
 
 using transport::State;
@@ -22,7 +22,10 @@ wire::Standing standing_of(const Peer& peer) noexcept {
   using Standing = wire::Standing::State;
   Connection* connection = peer.connection;
   if (connection == nullptr) return {.state = Standing::apart};
-  if (connection->channel().state() == State::resolving) return {.state = Standing::resolving};
+  // A forkverbs peer will refuse a request in ofi_rxm's protocol, so that one cannot win.
+  if (connection->channel().state() == State::resolving ||
+      (connection->channel().state() == State::asking && connection->is_rxm()))
+    return {.state = Standing::resolving};
   if (connection->channel().state() == State::asking) return {.state = Standing::asking};
   return {Standing::joined, connection->peer_hello().incarnation, connection->peer_hello().attempt};
 }
@@ -35,9 +38,18 @@ void explain_mismatch(const SocketAddress& peer, wire::Reason reason, Bytes data
             "forkverbs on both hosts",
             peer.text().data(), wire::decode_refusal(data)->newest_version, wire::version);
   } else {
-    FV_WARN(FI_LOG_EP_CTRL, "%s is not a forkverbs RDM endpoint: use one provider on both sides",
-            peer.text().data());
+    FV_WARN(
+        FI_LOG_EP_CTRL,
+        "%s is neither a forkverbs RDM endpoint nor ofi_rxm over verbs: check its address and its provider",
+        peer.text().data());
   }
+}
+
+void explain_rxm_refusal(const SocketAddress& peer) noexcept {
+  FV_WARN(FI_LOG_EP_CTRL,
+          "%s runs ofi_rxm on other terms: give both sides the same FI_OFI_RXM_BUFFER_SIZE (%zu here), and "
+          "use libfabric 1.15 or later",
+          peer.text().data(), settings.rxm_eager_limit);
 }
 
 bool is_wanted(const Peer& peer) noexcept {
@@ -67,12 +79,23 @@ void Connector::connect(Peer& peer) noexcept {
   peer.connection = create(&peer);
   if (peer.connection == nullptr) return note_failure(peer, FI_ENOMEM, true);
   Channel& channel = peer.connection->channel();
+  if (peer.connecting.speaks_rxm.value_or(expects_rxm_)) channel.make_foreign();
   if (const Status status = lists_.transport.connect(channel, peer.address); !status)
     on_failed(channel, {.error = -status.error(), .is_final = true});
 }
 
+// ofi_rxm takes a new process id for a restart. A forked child or a new endpoint is one as well.
+transport::Greeting Connector::rxm_hello_for(const Channel& channel) const noexcept {
+  const auto process = static_cast<uint32_t>(hello_.incarnation);
+  if (channel.state() != State::resolving) return greeting_of(rxm::Acceptance{.process = process});
+  return greeting_of(rxm::MarkedRequest{{.listening_port = lists_.transport.address().port(),
+                                         .eager_limit = static_cast<uint32_t>(settings.rxm_eager_limit),
+                                         .process = process}});
+}
+
 Result<transport::Greeting> Connector::hello_for(Channel& channel) noexcept {
   Connection& connection = Connection::of(channel);
+  if (connection.is_rxm()) return rxm_hello_for(channel);
   if (!credits_.open(connection)) return forkverbs::fail(FI_ENOMEM);
   if (channel.state() == State::resolving) ++hello_.attempt;
   wire::Hello hello = hello_;
@@ -92,6 +115,9 @@ Channel* Connector::on_request(const SocketAddress& caller, Bytes data,
     refusal = greeting_of(wire::Refusal{.reason = reason});
     return nullptr;
   };
+  if (const rxm::Request* request = rxm::decode_request(data))
+    return rxm::is_from_forkverbs(data) ? refuse(wire::Reason::not_rxm)
+                                        : on_rxm_request(caller, *request, refusal);
   const auto [hello, fault] = wire::decode_hello(data);
   if (!hello) {
     explain_mismatch(caller, fault, data);
@@ -105,15 +131,55 @@ Channel* Connector::on_request(const SocketAddress& caller, Bytes data,
   Connection* connection = create(*peer);
   if (connection == nullptr) return refuse(wire::Reason::busy);
   connection->agree_to(*hello);
-  if (decision == wire::Decision::accept) {
-    if ((*peer)->connection != nullptr) (*peer)->connection->close(FI_ECONNABORTED);
-    (*peer)->connection = connection;
+  return accept(*connection, decision == wire::Decision::accept);
+}
+
+Channel* Connector::on_rxm_request(const SocketAddress& caller, const rxm::Request& request,
+                                   transport::Greeting& refusal) noexcept {
+  const auto refuse = [&](rxm::Reason reason) {
+    refusal = greeting_of(rxm::Refusal{.reason = reason});
+    return nullptr;
+  };
+  if (!rxm::has_known_versions(request) || request.eager_limit != settings.rxm_eager_limit) {
+    explain_rxm_refusal(caller);
+    return refuse(rxm::Reason::refused);
   }
-  return &connection->channel();
+  const auto peer = peers_.with_address(caller.with_port(request.listening_port));
+  if (!peer || has_stopped_) return refuse(rxm::Reason::refused);
+  Connection* ours = (*peer)->connection;
+  const State state = ours != nullptr ? ours->channel().state() : State::resolving;
+  if (state != State::resolving && ours->is_rxm() &&
+      (state == State::asking ? rxm::outranks(lists_.transport.address(), (*peer)->address)
+                              : ours->rxm().process == request.process))
+    return refuse(rxm::Reason::already);
+  Connection* connection = create(*peer);
+  if (connection == nullptr) return refuse(rxm::Reason::refused);
+  connection->channel().make_foreign();
+  rxm::agree_to(*connection, request);
+  return accept(*connection, state <= State::asking);
+}
+
+// One that does not take over now does so once it is established, unless it is a connection to ourselves.
+Channel* Connector::accept(Connection& connection, bool takes_over) noexcept {
+  if (takes_over) {
+    Peer& peer = connection.peer();
+    if (peer.connection != nullptr) peer.connection->close(FI_ECONNABORTED);
+    peer.connection = &connection;
+  }
+  return &connection.channel();
 }
 
 Status Connector::on_answer(Channel& channel, Bytes data) noexcept {
   Connection& connection = Connection::of(channel);
+  if (connection.is_rxm()) {
+    const rxm::Acceptance* acceptance = rxm::decode_acceptance(data);
+    if (acceptance != nullptr) {
+      rxm::agree_to(connection, *acceptance);
+      return {};
+    }
+    explain_mismatch(connection.peer().address, wire::Reason::foreign, data);
+    return forkverbs::fail(EPROTO);
+  }
   const auto [hello, fault] = wire::decode_hello(data);
   if (!hello) {
     explain_mismatch(connection.peer().address, fault, data);
@@ -133,7 +199,8 @@ void Connector::on_established(Channel& channel) noexcept {
   }
   if (connection.carries_requests()) peer.connecting = {};
   if (peer.was_removed) connection.watch();
-  connection.start();
+  if (!channel.is_local()) expects_rxm_ = connection.is_rxm();
+  connection.is_rxm() ? rxm::start(connection) : connection.start();
   dispatcher_.run();
 }
 
@@ -142,16 +209,32 @@ void Connector::on_failed(Channel& channel, const transport::Failure& failure) n
   if (connection.is_established()) return fail(connection, failure.error);
   Peer& peer = connection.peer();
   const auto refusal = wire::decode_refusal(failure.refusal);
-  const bool is_mismatch = refusal && (refusal->reason == wire::Reason::no_common_version ||
-                                       refusal->reason == wire::Reason::foreign);
-  if (is_mismatch) explain_mismatch(peer.address, refusal->reason, failure.refusal);
-  const int error = is_mismatch ? EPROTO : failure.error;
+  const auto rxm_refusal = rxm::decode_refusal(failure.refusal);
+  if (connection.is_rxm() ? refusal.has_value() : rxm_refusal && !channel.is_local())
+    return try_other_protocol(connection);
+  const bool is_mismatch = rxm_refusal == rxm::Reason::refused ||
+                           (refusal && (refusal->reason == wire::Reason::no_common_version ||
+                                        refusal->reason == wire::Reason::foreign));
+  if (is_mismatch)
+    refusal ? explain_mismatch(peer.address, refusal->reason, failure.refusal)
+            : explain_rxm_refusal(peer.address);
+  const int error = is_mismatch && refusal ? EPROTO : failure.error;
   const bool carried_requests = connection.carries_requests();
   connection.close(error);
   if (!carried_requests) return;
   unsigned& failing_for = peer.connecting.failing_for;
   if (failing_for != 0) failing_for = failure.host_answered ? 0 : failing_for + failure.silent_ticks;
   note_failure(peer, error, is_mismatch || failure.is_final);
+}
+
+// A peer that refuses both protocols is tried as slowly as any other that refuses.
+void Connector::try_other_protocol(Connection& connection) noexcept {
+  Peer& peer = connection.peer();
+  const bool carried_requests = connection.carries_requests();
+  connection.close(FI_ECONNREFUSED);
+  if (!carried_requests) return;
+  const bool had_changed = std::exchange(peer.connecting.speaks_rxm, !connection.is_rxm()).has_value();
+  !had_changed&& is_wanted(peer) ? connect(peer) : note_failure(peer, FI_ECONNREFUSED, false);
 }
 
 void Connector::note_failure(Peer& peer, int error, bool is_final) noexcept {
@@ -211,7 +294,9 @@ void Connector::retire(Peer& peer) noexcept {
 // Ends an unused connection of which one side has removed the other. The side that closes is the one that
 // heard the goodbye, when it knows that none of its frames is on the way. True while there is more to do.
 bool Connector::wind_down(Connection& connection) noexcept {
-  const bool is_removed = connection.peer().was_removed && connection.carries_requests();
+  // ofi_rxm has no goodbye, and what it sends while we close would be lost.
+  const bool is_removed = connection.peer().was_removed && connection.carries_requests() &&
+                          (!connection.is_rxm() || settings.av_remove_cleanup);
   const bool may_close = connection.has_heard_goodbye() || (is_removed && settings.av_remove_cleanup);
   if (!connection.is_unused()) {
     if (connection.has_heard_goodbye()) connection.stay();
@@ -249,4 +334,4 @@ bool Connector::tick() noexcept {
   return !retrying_.empty() || !lists_.watched.empty();
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

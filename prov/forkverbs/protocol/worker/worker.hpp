@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause
 #pragma once
 
-#include "protocol/native/connector.hpp"
+#include "protocol/worker/connector.hpp"
 
-namespace forkverbs::protocol::native {
+namespace forkverbs::protocol::worker {
 
 // An RDM endpoint's live state: its transport, its connections and its work in flight. A child throws its
 // parent's away and builds another. Every call runs under the endpoint's guard.
@@ -14,6 +14,8 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
     size_t transmit_limit;
     bool is_rma_target;
     bool wants_rma_notices;
+    // Transmits fail until allow_transmits().
+    bool is_muted = false;
   };
 
   Worker(core::Guarded& endpoint, Reporter& reporter, Inbox& inbox) noexcept
@@ -22,10 +24,11 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(FI_ECANCELED); }
 
-  Status open(const SocketAddress& address) noexcept { return transport_.open(address, *this, connector_); }
+  Status open(const SocketAddress& address) noexcept;
   Status start(const core::Av& av, const Options& options) noexcept;
   // For its address, its descriptor and its clock.
   Transport& transport() noexcept { return transport_; }
+  void allow_transmits() noexcept { is_muted_ = false; }
   Status rename(const SocketAddress& address) noexcept;
   // `index` is FI_ADDR_NOTAVAIL for an address that has been removed.
   void address_changed(const SocketAddress& address, fi_addr_t index) noexcept;
@@ -38,6 +41,12 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
   ssize_t apply(const core::Atomic& request) noexcept;
   [[gnu::always_inline]] bool receive_fast(const core::Message& request, fi_addr_t source) noexcept;
   ssize_t receive(const core::Message& request, fi_addr_t source) noexcept;
+  // libfabric asks that a call which fails does not leave earlier ones waiting under FI_MORE.
+  ssize_t flushing_on_error(ssize_t result) noexcept {
+    if (result != 0) [[unlikely]]
+      transport_.flush();
+    return result;
+  }
   // Work that a peer already knows of runs to its end, as fi_cancel allows.
   void cancel(void* context) noexcept;
 
@@ -64,6 +73,8 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
   [[gnu::always_inline]] static Result<size_t> checked_length(const core::Message& message) noexcept;
   template <class Post>
   [[gnu::always_inline]] bool post_at_once(const core::Message& message, size_t length, Post post) noexcept;
+  bool send_to_rxm(const core::Message& message, size_t length) noexcept;
+  bool transfer_to_rxm(const core::Rma& request) noexcept;
   ssize_t queue_send(const core::Message& message, size_t length) noexcept;
   ssize_t queue_transfer(const core::Rma& request) noexcept;
   Result<Peer*> admit(fi_addr_t index, uint64_t flags) noexcept;
@@ -97,6 +108,7 @@ class alignas(cache_line) Worker final : private transport::Events<Channel> {
   Inbox& inbox_;
   PeerTable peers_;
   size_t transmit_limit_ = 0;
+  bool is_muted_ = false;
   bool has_pinged_all_ = false;
   Transport transport_;
   WorkLists lists_{transport_};
@@ -126,7 +138,7 @@ inline bool Worker::send_fast(const core::Message& message) noexcept {
   if ((message.flags & (Eager::needs_answer | unsupported_flags | FI_MORE | FI_INJECT_COMPLETE)) != 0 ||
       payload.iov_base == nullptr || !Memory::is_current(message.descriptor(0))) [[unlikely]]
     return false;
-  Connection* connection = peers_.direct(message.peer);
+  Connection* connection = peers_.ready(message.peer);
   if (connection == nullptr || payload.iov_len > connection->segment_size()) [[unlikely]]
     return false;
   const bool is_inline = payload.iov_len < connection->inline_bound();
@@ -152,7 +164,7 @@ inline bool Worker::post_at_once(const core::Message& message, size_t length, Po
     return false;
   const bool ends_now = Reporter::ends_when_copied(flags) && length <= max_inject;
   const transport::Cookie cookie{ends_now ? nullptr : message.context,
-                                 ends_now ? Reporter::as_reported(flags) : flags};
+                                 ends_now ? Reporter::as_inject(flags) : flags};
   if (!post(cookie, transport::SendOptions{reporter_.is_awaited(cookie.flags), (flags & FI_MORE) != 0}))
       [[unlikely]] {
     reporter_.withdraw_transmit(flags);
@@ -164,17 +176,17 @@ inline bool Worker::post_at_once(const core::Message& message, size_t length, Po
 
 inline ssize_t Worker::transfer(const core::Rma& request) noexcept {
   const core::Message& local = request.local;
-  if (Connection* direct = peers_.direct(local.peer);
-      direct != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
+  if (Connection* ready = peers_.ready(local.peer);
+      ready != nullptr && local.iov.size() == 1 && request.remote.size() == 1 &&
       local.iov[0].iov_len <= request.remote[0].len && checked_length(local) &&
       (local.flags & unsupported_flags) == 0) {
     const auto post = [&](transport::Cookie cookie, const transport::SendOptions& options)
         __attribute__((always_inline)) {
-      return Rma::post_whole(*direct, local, request.remote[0], cookie, options);
+      return Rma::post_whole(*ready, local, request.remote[0], cookie, options);
     };
     if (post_at_once(local, local.iov[0].iov_len, post)) return 0;
   }
-  return queue_transfer(request);
+  return flushing_on_error(queue_transfer(request));
 }
 
 inline bool Worker::receive_fast(const core::Message& request, fi_addr_t source) noexcept {
@@ -184,4 +196,4 @@ inline bool Worker::receive_fast(const core::Message& request, fi_addr_t source)
   return inbox_.post_fast(request, Pattern::of(source, request.tag, request.ignore));
 }
 
-}  // namespace forkverbs::protocol::native
+}  // namespace forkverbs::protocol::worker

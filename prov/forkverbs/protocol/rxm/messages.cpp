@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/rxm/messages.hpp"
+
+// A message goes as one `eager` packet, as segments, or by rendezvous. The receiver chooses how a rendezvous
+// goes on, by FI_OFI_RXM_USE_RNDV_WRITE. We follow either choice as a sender.
+//
+//   RendezvousSend                                      RendezvousReceive
+//
+//   queued            ------------ offer ------------>  pinning
+//   awaiting_match    <========== RDMA reads ========   reading, awaiting_reads
+//   done              <--------- read_done ----------   sending_fin, and then the receive completes
+//
+//   queued            ------------ offer ------------>  pinning
+//   awaiting_match    <--------- write_here ---------   reading
+//   sending_data      ========== RDMA writes ========>  awaiting_data
+//   awaiting_fin      ---------- write_done --------->  the receive completes
+namespace forkverbs::protocol::rxm {
+namespace {
+
+using native::EagerSend;
+using native::RendezvousReceive;
+using native::RendezvousSend;
+using Sending = RendezvousSend::State;
+using Receiving = RendezvousReceive::State;
+
+// Nothing unless the body is a list of one to four ranges.
+std::optional<std::span<const Range>> ranges_in(Bytes body) noexcept {
+  const auto* list = native::wire::take<RangeList>(body);
+  if (list == nullptr || list->count == 0 || list->count > max_parts) return std::nullopt;
+  return std::span{list->ranges}.first(list->count);
+}
+
+// The peer's own limit is not negotiated, and an unexpected message is given all of its memory at once.
+size_t longest_in_segments() noexcept {
+  return std::clamp<size_t>(settings.rxm_sar_limit, size_t{64} << 20, UINT32_MAX);
+}
+
+}  // namespace
+
+// The sender.
+
+bool Messages::send_copies(Connection& connection, native::Send& message) noexcept {
+  const bool is_whole = message.length <= settings.rxm_eager_limit;
+  const size_t most = is_whole ? message.length : std::min<size_t>(settings.rxm_eager_limit, UINT16_MAX);
+  Header header = header_of(connection, is_whole ? Type::eager : Type::segment, message.flags, message.tag,
+                            message.data, message.length);
+  // No other message can come between two segments, so one counter names them.
+  header.id = message.offset == 0 ? ++connection.rxm().last_message_id : connection.rxm().last_message_id;
+  do {
+    const size_t size = std::min(most, message.length - message.offset);
+    const bool is_last = message.offset + size == message.length;
+    if (!is_whole) {
+      header.segment_size = static_cast<uint16_t>(size);
+      header.segment_number = static_cast<uint32_t>(message.offset / most);
+      const Place place = message.offset == 0 ? Place::first : (is_last ? Place::last : Place::middle);
+      header.argument = static_cast<uint8_t>(place);
+    }
+    if (!send(connection, header, {message.parts.iov(), message.offset, size, message.key},
+              is_last ? &message : nullptr))
+      return false;
+    connection.begin(message);
+    message.offset += size;
+  } while (message.offset < message.length);
+  return true;
+}
+
+bool Messages::advance(Connection& connection, EagerSend& message) noexcept {
+  if (!send_copies(connection, message)) return false;
+  operations_.finish(message);
+  return true;
+}
+
+// True if the message has been offered or has ended. Otherwise it has to wait, or is to go as copies.
+bool Messages::offer(Connection& connection, RendezvousSend& message) noexcept {
+  if ((message.flags & FI_MATCH_COMPLETE) != 0) {
+    FV_WARN(FI_LOG_EP_DATA, "%s runs ofi_rxm, which cannot honour FI_MATCH_COMPLETE: use forkverbs there too",
+            connection.peer().address.text().data());
+    operations_.finish(message, FI_EOPNOTSUPP);
+    return true;
+  }
+  // The right to read belongs to this connection, so the send cannot move to another.
+  connection.begin(message);
+  Head<RangeList> head{
+      header_of(connection, Type::offer, message.flags, message.tag, message.data, message.length)};
+  if (message.length > send_limit()) {
+    if (!connection.channel().expose(message.transfer.buffers)) return false;
+    head.fields.count = static_cast<uint8_t>(message.transfer.buffers.describe(head.fields.ranges));
+  }
+  if (head.fields.count == 0) {
+    // The receiver cannot ask for copies, but it takes segments of a message of any length.
+    message.state = Sending::sending_data;
+    if (Memory::check_readable(message.parts.iov())) return false;
+    operations_.finish(message, FI_EFAULT);
+    return true;
+  }
+  const auto post = [&](uint32_t id) {
+    head.header.id = id;
+    return send(connection, head);
+  };
+  if (!connection.ask_with(message, false, post)) return false;
+  message.state = Sending::awaiting_match;
+  message.dequeue();
+  return true;
+}
+
+bool Messages::advance(Connection& connection, RendezvousSend& message) noexcept {
+  if (message.state == Sending::queued && offer(connection, message)) return true;
+  if (message.state == Sending::queued) return false;
+  if (message.transfer.range_count == 0) {
+    if (!send_copies(connection, message)) return false;
+  } else {
+    if (message.state == Sending::sending_data && !message.transfer.post(connection, message, true))
+      return false;
+    message.state = Sending::awaiting_fin;
+    if (!send(connection, header_for(connection, Type::write_done, message.id), {}, &message)) return false;
+    connection.stop_awaiting(message);
+  }
+  operations_.finish(message);
+  return true;
+}
+
+Outcome Messages::on_read_done(Connection& connection, const Header& header) noexcept {
+  auto* message = connection.awaiting<RendezvousSend>(header.id);
+  if (message == nullptr || message->state != Sending::awaiting_match) return Outcome::violation;
+  connection.stop_awaiting(*message);
+  // The peer cannot invalidate a window, so this destroys it.
+  message->transfer.buffers.conceal(std::nullopt);
+  operations_.finish(*message);
+  return Outcome::handled;
+}
+
+Outcome Messages::on_write_here(Connection& connection, const Header& header, Bytes body) noexcept {
+  auto* message = connection.awaiting<RendezvousSend>(header.id);
+  const auto ranges = ranges_in(body);
+  if (message == nullptr || message->state != Sending::awaiting_match || !ranges) return Outcome::violation;
+  native::Transfer& transfer = message->transfer;
+  for (const Range& range : *ranges) transfer.ranges[transfer.range_count++] = range;
+  transfer.length = std::min<size_t>(message->length, native::wire::total_length(*ranges));
+  message->state = Sending::sending_data;
+  connection.enqueue_response(*message);
+  return Outcome::handled;
+}
+
+// The receiver.
+
+Outcome Messages::on_eager(Connection& connection, const Header& header, Bytes body) noexcept {
+  if (!is_whole_message(header, body.size())) return Outcome::violation;
+  const uint8_t flags = flags_of(header);
+  return eager_.on_message(connection, flags,
+                           native::envelope_of(flags, header.tag, header.data, body.size()), body.data());
+}
+
+Outcome Messages::on_segment(Connection& connection, const Header& header, Bytes body) noexcept {
+  if (header.op > Op::tagged || header.segment_size != body.size()) return Outcome::violation;
+  if (static_cast<Place>(header.argument & 3U) != Place::first) return eager_.on_next(connection, body);
+  if (header.size > longest_in_segments()) return Outcome::violation;
+  const uint8_t flags = flags_of(header);
+  return eager_.start_assembling(connection, flags,
+                                 native::envelope_of(flags, header.tag, header.data, header.size),
+                                 native::wire::no_id, body);
+}
+
+Outcome Messages::on_offer(Connection& connection, const Header& header, Bytes body) noexcept {
+  const auto ranges = ranges_in(body);
+  if (!ranges || header.op > Op::tagged || header.size > max_message || header.id > UINT32_MAX ||
+      native::wire::total_length(*ranges) != header.size)
+    return Outcome::violation;
+  const uint8_t flags =
+      flags_of(header) | (settings.rxm_rendezvous_writes ? native::Rendezvous::sender_writes_flag : 0);
+  return rendezvous_.on_offer(connection, flags,
+                              native::envelope_of(flags, header.tag, header.data, header.size),
+                              static_cast<uint32_t>(header.id), *ranges);
+}
+
+bool Messages::advance(Connection& connection, RendezvousReceive& receiver) noexcept {
+  if (receiver.awaits_write) return ask_for_write(connection, receiver);
+  if (receiver.state == Receiving::reading) return rendezvous_.advance(connection, receiver);
+  FV_ASSERT(receiver.state == Receiving::sending_fin);
+  if (!send(connection, header_for(connection, Type::read_done, receiver.rts_id))) return false;
+  rendezvous_.complete(receiver);
+  return true;
+}
+
+// The sender finishes only after a write, so a receive that wants no byte gives it one empty range.
+bool Messages::ask_for_write(Connection& connection, RendezvousReceive& receiver) noexcept {
+  Head<RangeList> head{header_for(connection, Type::write_here, receiver.rts_id)};
+  size_t count = 0;
+  if (receiver.state == Receiving::reading) count = receiver.transfer.buffers.describe(head.fields.ranges);
+  head.fields.count = static_cast<uint8_t>(std::max<size_t>(count, 1));
+  if (!send(connection, head)) return false;
+  if (receiver.state == Receiving::reading && count == 0) {
+    FV_WARN(FI_LOG_EP_DATA, "cannot pin a receive for %s to write: raise the limit on locked memory",
+            connection.peer().address.text().data());
+    inbox_.fail(*std::exchange(receiver.receive, nullptr), ENOBUFS, &connection.peer());
+  }
+  receiver.state = Receiving::awaiting_data;
+  receiver.dequeue();
+  connection.rxm().being_written.push_back(receiver);
+  connection.watch();
+  return true;
+}
+
+Outcome Messages::on_write_done(Connection& connection, const Header& header) noexcept {
+  // Closing has taken the receives off this list, and fails them.
+  if (connection.is_closing()) return Outcome::handled;
+  for (Operation& operation : connection.rxm().being_written) {
+    auto& receiver = static_cast<RendezvousReceive&>(operation);
+    if (receiver.rts_id != header.id) continue;
+    rendezvous_.complete(receiver);
+    return Outcome::handled;
+  }
+  return Outcome::violation;
+}
+
+}  // namespace forkverbs::protocol::rxm

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: BSD-2-Clause
+#include "protocol/rxm/remote_access.hpp"
+
+#include "protocol/atomic_arithmetic.hpp"
+
+namespace forkverbs::protocol::rxm {
+namespace {
+
+using native::AtomicOperation;
+using native::wire::take;
+
+// An atomic's form is the distance of its Op from this one.
+constexpr auto first_atomic = static_cast<uint8_t>(Op::atomic);
+
+void explain_lost_data(const Connection& connection) noexcept {
+  FV_WARN(
+      FI_LOG_EP_DATA,
+      "%s runs ofi_rxm, which takes CQ data only with a message, or 32 bits of it with a write that is not "
+      "over iWARP: use forkverbs there too",
+      connection.peer().address.text().data());
+}
+
+bool fits_packets(size_t values, size_t results) noexcept {
+  return sizeof(AtomicRanges) + values <= settings.rxm_eager_limit &&
+         sizeof(AtomicReply) + results <= settings.rxm_eager_limit;
+}
+
+}  // namespace
+
+// The initiator.
+
+bool RemoteAccess::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
+                              transport::Cookie cookie, const transport::SendOptions& options) noexcept {
+  const transport::Rdma rdma = native::Rma::request_for(local, remote, cookie.flags);
+  Channel& channel = connection.channel();
+  return (local.flags & FI_REMOTE_CQ_DATA) == 0 && channel.takes_whole(rdma) &&
+         channel.rdma(rdma, cookie, options);
+}
+
+bool RemoteAccess::advance(Connection& connection, native::RmaOperation& rma) noexcept {
+  const bool writes = (rma.flags & FI_WRITE) != 0;
+  std::optional<uint32_t> immediate;
+  if ((rma.flags & FI_REMOTE_CQ_DATA) != 0) {
+    if (!writes || rma.data > UINT32_MAX || !connection.channel().has_immediates()) {
+      explain_lost_data(connection);
+      operations_.finish(rma, FI_EOPNOTSUPP);
+      return true;
+    }
+    if (!connection.flow().can_send()) return false;
+    immediate = static_cast<uint32_t>(rma.data);
+  }
+  connection.begin(rma);
+  if (!rma.transfer.post(connection, rma, writes, immediate)) return false;
+  if (immediate) count_sent(connection);
+  operations_.finish(rma);
+  return true;
+}
+
+bool RemoteAccess::advance(Connection& connection, AtomicOperation& atomic) noexcept {
+  const native::wire::Atomic& fields = atomic.fields;
+  const std::span ranges{reinterpret_cast<const Range*>(BlockPool::payload_of(atomic)), fields.range_count};
+  const iovec values{BlockPool::payload_of(atomic) + ranges.size_bytes(),
+                     atomic.payload_size - ranges.size_bytes()};
+  const bool has_data = (atomic.flags & FI_REMOTE_CQ_DATA) != 0;
+  if (has_data || !fits_packets(values.iov_len, atomic.result_length)) {
+    if (has_data) explain_lost_data(connection);
+    operations_.finish(atomic, has_data ? FI_EOPNOTSUPP : FI_EMSGSIZE);
+    return true;
+  }
+
+  Head<AtomicRanges> head{header_for(connection, Type::atomic)};
+  head.header.op = static_cast<Op>(first_atomic + fields.form);
+  head.header.size = sizeof head.fields + values.iov_len;
+  head.header.tag = fields.datatype | uint32_t{fields.op} << 8U | uint32_t{fields.range_count} << 16U;
+  std::ranges::transform(ranges, head.fields.begin(), [&](const Range& range) {
+    return Range{range.address, range.length / datatype_size(fields.datatype), range.key};
+  });
+  const auto post = [&](uint32_t id) {
+    head.header.id = id;
+    return send(connection, head, {{&values, 1}, 0, values.iov_len});
+  };
+  if (!connection.ask_with(atomic, true, post)) return false;
+  atomic.state = AtomicOperation::State::awaiting_reply;
+  atomic.dequeue();
+  return true;
+}
+
+Outcome RemoteAccess::on_atomic_reply(Connection& connection, const Header& header, Bytes body) noexcept {
+  auto* atomic = connection.awaiting<AtomicOperation>(header.id);
+  const auto* reply = take<AtomicReply>(body);
+  if (atomic == nullptr || reply == nullptr || reply->length != body.size()) return Outcome::violation;
+  const int error = reply->status == -FI_EACCES ? FI_EACCES : FI_EREMOTEIO;
+  return atomics_.on_reply(*atomic, reply->status == 0 ? 0 : error, body);
+}
+
+// The target.
+
+Outcome RemoteAccess::on_atomic(Connection& connection, const Header& header, Bytes body) noexcept {
+  const auto byte_of_tag = [&](unsigned index) { return static_cast<uint8_t>(header.tag >> 8 * index); };
+  const native::wire::Atomic atomic{
+      .id = static_cast<uint32_t>(header.id),
+      .form = static_cast<uint8_t>(static_cast<uint8_t>(header.op) - first_atomic),
+      .op = byte_of_tag(1),
+      .datatype = byte_of_tag(0),
+      .range_count = byte_of_tag(2)};
+  const auto* counted = take<Range>(body, max_parts);
+  if (counted == nullptr || header.id >= native::wire::no_id || header.op < Op::atomic ||
+      header.op > Op::compare_atomic || atomic.range_count == 0 || atomic.range_count > max_parts)
+    return Outcome::violation;
+  AtomicRanges in_bytes;
+  const auto ranges = std::span{in_bytes}.first(atomic.range_count);
+  std::ranges::transform(std::span{counted, ranges.size()}, ranges.begin(), [&](const Range& range) {
+    // ofi_rxm tells its programs that a key has four bytes, so they may pass on no more.
+    return Range{range.address, std::min<uint64_t>(range.length, UINT32_MAX) * datatype_size(atomic.datatype),
+                 memory_.whole_key(range.key)};
+  });
+  const size_t length = native::wire::total_length(ranges);
+  if (!fits_packets(0, length)) return Outcome::violation;
+  return atomics_.serve(connection, 0, atomic, ranges, length, body);
+}
+
+bool RemoteAccess::advance(Connection& connection, native::Reply& reply) noexcept {
+  const int error = native::wire::error_of(reply.verdict);
+  const iovec results{BlockPool::payload_of(reply), error == 0 ? reply.payload_size : 0};
+  Head<AtomicReply> head{header_for(connection, Type::atomic_reply, reply.request_id),
+                         {-error, static_cast<uint32_t>(results.iov_len)}};
+  head.header.op = Op::atomic;
+  head.header.size = sizeof head.fields + results.iov_len;
+  if (!send(connection, head, {{&results, 1}, 0, results.iov_len})) return false;
+  replies_.sent(reply);
+  return true;
+}
+
+}  // namespace forkverbs::protocol::rxm
