@@ -6,7 +6,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <csignal>
 #include <cstring>
 #include <fstream>
@@ -80,21 +79,23 @@ TEST_F(SharedMemoryFaults, ASendToAPeerThatHasDiedUnnoticedFails) {
 }
 
 TEST_F(SharedMemoryFaults, InjectsArriveAfterTheirSenderHasExited) {
-  constexpr uint64_t count = 20;
-  Peer peer{a, [](const Side& side) {
+  constexpr uint64_t count = 100;
+  Node& receiver = add({.wait = FI_WAIT_FD});
+  Peer peer{receiver, [](const Side& side) {
               side.serve();
               for (uint64_t i = 0; i < count; ++i) {
-                const Bytes bytes = numbered_bytes(eager_size, i);
+                const Bytes bytes = numbered_bytes(inline_size, i);
                 check(fi_tinject(side.node.ep(), bytes.data(), bytes.size(), side.parent, i), "fi_tinject");
               }
               _exit(0);
             }};
-  succeed(a.send(peer.address, {.flags = FI_DELIVERY_COMPLETE}));
+  succeed(receiver.send(peer.address, {.flags = FI_DELIVERY_COMPLETE}));
   peer.child.channel().notify();
   peer.child.join();
-  // By now the first poll looks at the socket, and learns of the end before it has read a frame.
-  usleep(20'000);
-  for (uint64_t i = 0; i < count; ++i) receive_numbered(*this, a, eager_size, i);
+  // This looks at the socket, and so learns of the end while the ring is still full.
+  fid* queue = &receiver.cq()->fid;
+  fi_trywait(receiver.domain().fabric(), &queue, 1);
+  for (uint64_t i = 0; i < count; ++i) receive_numbered(*this, receiver, inline_size, i);
 }
 
 TEST_F(SharedMemoryFaults, AChildThatRanNoForkHandlerDoesNotHideItsParentsDeath) {
@@ -245,47 +246,42 @@ TEST_F(SharedMemoryFaults, AWipedDoorbellDelaysAMessageAndLosesNone) {
   expect_delivered(sent, received);
 }
 
-// The peer keeps moving the address of a long atomic between our region and memory outside it.
+// A long atomic has two ranges. The target's access to the first faults, after it has checked both, and the
+// handler does what a peer could at that moment: it points the second at memory outside the region.
 TEST_F(SharedMemoryFaults, AFrameThatChangesWhileItIsHandledReachesNoOtherMemory) {
-  constexpr size_t size = 2048;
-  const fabtests::RemoteSlice region = a.window(size).remote();
-  const Bytes outside(size);
-  Peer peer{a, [&](const Side& side) {
-              side.serve();
-              std::atomic<std::byte*> field = nullptr;
-              const std::jthread scribbler{[&](const std::stop_token& stop) {
-                for (std::array choices{reinterpret_cast<uint64_t>(outside.data()), region.address};
-                     !stop.stop_requested(); std::swap(choices[0], choices[1])) {
-                  if (std::byte* at = field) std::memcpy(at, choices.data(), sizeof(uint64_t));
-                }
-              }};
-              const Bytes operands(size, std::byte{1});
-              for (const Deadline deadline{0.5}; !deadline.expired();) {
-                const std::span rings = mapped_rings().at(0);
-                Transfer& context = side.node.blank(0);
-                check(fi_atomic(side.node.ep(), operands.data(), size, nullptr, side.parent, region.address,
-                                region.key, FI_UINT8, FI_BOR, &context),
-                      "fi_atomic");
-                const uint64_t range[]{region.address, size};
-                auto* found =
-                    static_cast<std::byte*>(memmem(rings.data(), rings.size(), range, sizeof range));
-                require(found != nullptr, "the frame is not in the ring");
-                field = found;
-                side.channel.notify();
-                side.network.next(context);
-                field = nullptr;
-                usleep(100);
-                std::memset(found, 0, sizeof(uint64_t));
-              }
-              side.channel.send('.');
-            }};
-  succeed(a.send(peer.address, {.flags = FI_DELIVERY_COMPLETE}));
-  peer.child.channel().notify();
-  while (peer.child.channel().receive<char>() != '.') {
-    for (Deadline deadline; !peer.child.channel().readable() && !deadline.expired();) a.poll();
-  }
-  join(peer);
-  EXPECT_EQ(outside, Bytes(size));
+  constexpr size_t size = 1024;
+  static std::array<char, size> outside;
+  static void* address_in_frame;
+  Node& b = add();
+  flush(b, a);
+  const fabtests::Buffer region{a.domain(), 2 * size, fabtests::any_access};
+  const auto [address, key] = region.remote();
+  Transfer& operands = b.blank(2 * size);
+  operands.fill(Bytes(2 * size, std::byte{1}));
+  const fi_ioc values{operands.data(), operands.size()};
+  const std::array ranges{fi_rma_ioc{address, size, key}, fi_rma_ioc{address + size, size, key}};
+  const fi_msg_atomic request{&values, nullptr,  1,      b.address_of(a), ranges.data(),
+                              2,       FI_UINT8, FI_BOR, &operands};
+  check(fi_atomicmsg(b.ep(), &request, 0), "fi_atomicmsg");
+  const std::span rings = mapped_rings().at(0);
+  address_in_frame = memmem(rings.data(), rings.size(), &ranges[1], sizeof ranges[1]);
+  ASSERT_NE(address_in_frame, nullptr);
+
+  struct sigaction once {};
+  struct sigaction usual {};
+  once.sa_flags = SA_SIGINFO | SA_RESETHAND;
+  once.sa_sigaction = [](int /*signal*/, siginfo_t* fault, void* /*context*/) {
+    const char* elsewhere = outside.data();
+    std::memcpy(std::exchange(address_in_frame, nullptr), &elsewhere, sizeof elsewhere);
+    mprotect(fault->si_addr, 1, PROT_READ | PROT_WRITE);
+  };
+  check_errno(sigaction(SIGSEGV, &once, &usual), "sigaction");
+  check_errno(mprotect(region.data(), 1, PROT_NONE), "mprotect");
+  succeed(operands);
+  sigaction(SIGSEGV, &usual, nullptr);
+  EXPECT_EQ(address_in_frame, nullptr);
+  EXPECT_EQ(region.data()[size], 1);
+  EXPECT_EQ(outside, decltype(outside){});
 }
 
 // The abstract name that the node listens on, without its leading zero.
