@@ -55,6 +55,20 @@ class SharedMemory : public LocalTest {
     }
     return watched;
   }
+
+  // A tick would wake the sender too, so the receiver reads just after one.
+  static void expect_reading_to_wake(Node& sender, Node& receiver) {
+    pollfd watched{.events = POLLIN};
+    check(fi_control(&sender.cq()->fid, FI_GETWAIT, &watched.fd), "FI_GETWAIT");
+    fid* queue = &sender.cq()->fid;
+    for (int wakes = 0; wakes < 4; ++wakes) {
+      while (fi_trywait(sender.domain().fabric(), &queue, 1) != 0) sender.poll();
+      ASSERT_EQ(::poll(&watched, 1, 10'000), 1);
+    }
+    ASSERT_EQ(fi_trywait(sender.domain().fabric(), &queue, 1), 0);
+    for (int polls = 0; polls < 100; ++polls) receiver.poll();
+    EXPECT_EQ(::poll(&watched, 1, 0), 1);
+  }
 };
 
 // These need a NIC as well.
@@ -190,19 +204,25 @@ TEST_F(SharedMemory, ASenderThatSleepsOnAFullRingWakesWhenThereIsRoom) {
   for (Transfer*& one : sent) one = &sender.send(a, {.size = size});
   linger();
   ASSERT_TRUE(sent.back()->completions.empty());
-  pollfd watched{.events = POLLIN};
-  check(fi_control(&sender.cq()->fid, FI_GETWAIT, &watched.fd), "FI_GETWAIT");
-  // A tick would wake it too, so the receiver reads just after one.
-  fid* queue = &sender.cq()->fid;
-  for (int wakes = 0; wakes < 2; ++wakes) {
-    while (fi_trywait(sender.domain().fabric(), &queue, 1) != 0) sender.poll();
-    ASSERT_EQ(::poll(&watched, 1, 10'000), 1);
-  }
-  ASSERT_EQ(fi_trywait(sender.domain().fabric(), &queue, 1), 0);
-  a.poll();
-  EXPECT_EQ(::poll(&watched, 1, 0), 1);
+  expect_reading_to_wake(sender, a);
   a.paused = false;
   for (Transfer* one : sent) expect_delivered(*one, a.receive({.size = size}));
+}
+
+TEST_F(SharedMemory, ASenderThatSleptWhileItConnectedWakesWhenThereIsRoom) {
+  // With this many peers, a ring holds less than the message.
+  const Config plain{.caps = FI_TAGGED | FI_MSG, .wait = FI_WAIT_FD};
+  Node& sender = add(plain);
+  Node& receiver = add(plain);
+  for (int i = 0; i < 65; ++i) exchange(sender, add({.caps = plain.caps, .sibling = &a}));
+  for (Node& node : nodes_) node.paused = &node != &receiver;
+  Transfer& sent = sender.send(receiver, {.size = size_t{64} << 10});
+  fid* queue = &sender.cq()->fid;
+  ASSERT_EQ(fi_trywait(sender.domain().fabric(), &queue, 1), 0);
+  linger();
+  expect_reading_to_wake(sender, receiver);
+  sender.paused = false;
+  expect_delivered(sent, receiver.receive({.size = sent.size()}));
 }
 
 TEST_F(SharedMemory, AnInjectedWriteWithDataNeedsNothingMoreOfItsSender) {

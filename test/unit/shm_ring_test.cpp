@@ -115,6 +115,18 @@ TEST_F(ShmRing, ShrinkingWaitsForAnEmptyRingAndFreesItsPages) {
   }
 }
 
+TEST_F(ShmRing, ARingThatShrankBehindItsReaderIsNotOverrun) {
+  ASSERT_TRUE(writer.resize(ring_size));
+  for (int i = 0; i < 5; ++i) {
+    ASSERT_TRUE(write(max_record_length));
+    read();
+  }
+  ASSERT_TRUE(writer.refresh() && writer.resize(smallest));
+  while (write(100)) ASSERT_LT(lengths.size(), smallest / 100);
+  while (!lengths.empty() && !HasFailure()) read();
+  EXPECT_TRUE(write(max_record_length));
+}
+
 TEST_F(ShmRing, WhatAPeerOverwritesIsSeen) {
   EXPECT_EQ(reader.inspect(), RingReader::Contents::nothing);
   ASSERT_TRUE(write(8));

@@ -31,10 +31,11 @@ Result<RendezvousSend*> Rendezvous::create(Peer& peer, const core::Message& mess
   auto* send = Send::create<RendezvousSend>(operations_, peer, message, length);
   if (send == nullptr) return forkverbs::fail(FI_ENOMEM);
   if (!exposes || (message.flags & FI_INJECT) != 0) return send;
-  const Status status = peer.connection != nullptr && peer.connection->channel().is_local()
-                            ? Memory::check_mapped(message.iov)
-                            : memory_.prepare(send->transfer.buffers, message.iov, message.descriptors,
-                                              transport::Use::expose, length);
+  const Status status =
+      peer.connection != nullptr && peer.connection->is_established() && peer.connection->channel().is_local()
+          ? Memory::check_mapped(message.iov)
+          : memory_.prepare(send->transfer.buffers, message.iov, message.descriptors, transport::Use::expose,
+                            length);
   if (status) return send;
   operations_.withdraw(*send);
   return forkverbs::fail(status.error());

@@ -62,10 +62,10 @@ class HybridChannel : public Hook<Pairing> {
     return is_local_ ? !has_written_ && shm_.has_room() : nic_.has_room();
   }
   bool make_ready() noexcept {
-    if (is_local_ && !(pass_fence() && shm_.make_ready())) return false;
-    return !has_nic_ || nic_.make_ready();
+    if (is_local_ && !(pass_fence_or_wait() && shm_.make_ready())) return false;
+    return !has_nic_part_ || nic_.make_ready();
   }
-  bool is_fenced() const noexcept { return has_written_ && has_nic_ && !nic_.is_idle(); }
+  bool is_fenced() const noexcept { return has_written_ && has_nic_part_ && !nic_.is_idle(); }
 
   [[gnu::always_inline]] void send_inline(Bytes head, Bytes payload, Cookie cookie,
                                           const SendOptions& options) noexcept {
@@ -75,11 +75,11 @@ class HybridChannel : public Hook<Pairing> {
   [[gnu::always_inline]] bool send(Bytes head, const Body& body, Cookie cookie,
                                    const SendOptions& options) noexcept {
     if (!is_local_) return nic_.send(head, body, cookie, options);
-    return pass_fence() && shm_.send(head, body, cookie, options);
+    return pass_fence_or_wait() && shm_.send(head, body, cookie, options);
   }
 
   bool takes_whole(const Rdma& rdma) const noexcept {
-    return has_nic_ ? nic_.takes_whole(rdma) : ShmChannel::takes_whole(rdma);
+    return has_nic_part_ ? nic_.takes_whole(rdma) : ShmChannel::takes_whole(rdma);
   }
   [[gnu::always_inline]] std::optional<size_t> rdma(const Rdma& rdma, Cookie cookie,
                                                     const SendOptions& options) noexcept {
@@ -92,22 +92,24 @@ class HybridChannel : public Hook<Pairing> {
 
   void ping() noexcept {
     if (is_local_) shm_.ping();
-    if (has_nic_) nic_.ping();
+    if (has_nic_part_) nic_.ping();
   }
-  bool is_idle() const noexcept { return (!is_local_ || shm_.is_idle()) && (!has_nic_ || nic_.is_idle()); }
+  bool is_idle() const noexcept {
+    return (!is_local_ || shm_.is_idle()) && (!has_nic_part_ || nic_.is_idle());
+  }
   bool will_be_idle() const noexcept { return is_local_ ? shm_.will_be_idle() : nic_.will_be_idle(); }
-  bool can_drop_at_once() const noexcept { return !has_nic_ || nic_.can_drop_at_once(); }
+  bool can_drop_at_once() const noexcept { return !has_nic_part_ || nic_.can_drop_at_once(); }
   void close(int error) noexcept {
     Hook<Pairing>::unlink();
     if (is_local_) shm_.close(error);
-    if (has_nic_) nic_.close(error);
+    if (has_nic_part_) nic_.close(error);
   }
 
  private:
   friend class HybridTransport;
 
   RcChannel& add_nic(RcTransport& transport) noexcept {
-    has_nic_ = true;
+    has_nic_part_ = true;
     const RcChannel::Kind remote = is_foreign_ ? RcChannel::Kind::foreign : RcChannel::Kind::native;
     return *std::construct_at(&nic_, transport, is_local_ ? RcChannel::Kind::loopback : remote);
   }
@@ -116,23 +118,23 @@ class HybridChannel : public Hook<Pairing> {
     return *std::construct_at(&shm_, transport);
   }
   void drop_nic() noexcept {
-    if (std::exchange(has_nic_, false)) std::destroy_at(&nic_);
+    if (std::exchange(has_nic_part_, false)) std::destroy_at(&nic_);
   }
   void drop_shm() noexcept {
     if (std::exchange(is_local_, false)) std::destroy_at(&shm_);
   }
 
   // False if a frame has to wait for a write.
-  bool pass_fence() noexcept {
+  bool pass_fence_or_wait() noexcept {
     has_written_ = is_frame_waiting_ = is_fenced();
     if (is_frame_waiting_) shm_.wait_for_room();
     return !is_frame_waiting_;
   }
   [[gnu::noinline]] std::optional<size_t> local_rdma(const Rdma& rdma, Cookie cookie,
                                                      const SendOptions& options) noexcept {
-    if (!has_nic_) return shm_.rdma(rdma, cookie, options);
+    if (!has_nic_part_) return shm_.rdma(rdma, cookie, options);
     // A stream of writes must not keep a frame waiting for ever.
-    if (is_frame_waiting_ && !pass_fence()) return std::nullopt;
+    if (is_frame_waiting_ && !pass_fence_or_wait()) return std::nullopt;
     has_written_ |= rdma.writes;
     return nic_.rdma(rdma, cookie, {.signalled = true});
   }
@@ -143,7 +145,7 @@ class HybridChannel : public Hook<Pairing> {
     ShmChannel shm_;
   };
   bool is_local_ = false;
-  bool has_nic_ = false;
+  bool has_nic_part_ = false;
   bool is_foreign_ = false;
   // Through the loopback, since the last frame.
   bool has_written_ = false;

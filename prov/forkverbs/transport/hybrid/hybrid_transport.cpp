@@ -113,7 +113,7 @@ void HybridTransport::ShmHandshake::on_established(ShmChannel& part) noexcept {
   Channel& channel = Channel::of(part);
   transport.refusals_.erase(part.remote());
   if (channel.loopback_state_ == State::accepting) return;
-  if (channel.has_nic_ || !transport.needs_loopback(part))
+  if (channel.has_nic_part_ || !transport.needs_loopback(part))
     return transport.handshake_->on_established(channel);
   channel.loopback_state_ = State::asking;
   if (const Status status = transport.nic_.connect(channel.add_nic(transport.nic_), part.remote()); !status)

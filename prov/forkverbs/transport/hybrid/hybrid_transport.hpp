@@ -95,19 +95,22 @@ class HybridTransport {
     }
     void on_room(Part& part) noexcept override {
       Channel& channel = Channel::of(part);
-      if (!is_shm || !channel.is_frame_waiting_ || channel.pass_fence()) owner_.on_room(channel);
+      if (is_shm && channel.is_frame_waiting_ && channel.is_fenced())
+        return channel.shm_.keep_waiting_for_room();
+      owner_.on_room(channel);
     }
     void on_closed(Part& part) noexcept override {
       Channel& channel = Channel::of(part);
       channel.has_shm_closed_ |= is_shm;
       if (!is_shm && channel.is_local_) channel.drop_nic();
-      if (!channel.is_local_ || (channel.has_shm_closed_ && !channel.has_nic_)) owner_.on_closed(channel);
+      if (!channel.is_local_ || (channel.has_shm_closed_ && !channel.has_nic_part_))
+        owner_.on_closed(channel);
     }
     void on_prepared(void* owner, const Status& status) noexcept override {
       owner_.on_prepared(owner, status);
     }
-    // The owner counts ticks, so only one part may give them.
-    bool on_tick() noexcept override { return is_shm != transport_.has_nic_ && owner_.on_tick(); }
+    // The owner counts ticks, so shared memory gives them only where there is no NIC to do so.
+    bool on_tick() noexcept override { return !(is_shm && transport_.has_nic_) && owner_.on_tick(); }
     // Shared memory looks for events whenever the NIC does, so that only one of them reads the clock.
     void on_event_check() noexcept override { transport_.shm_.check_events(); }
     void on_fault(int error) noexcept override { owner_.on_fault(error); }

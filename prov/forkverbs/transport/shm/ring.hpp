@@ -57,7 +57,7 @@ struct Position {
 struct RingControl {
   alignas(line_pair) std::atomic<Attention> attention;
   // The writer sleeps until the reader has consumed more.
-  std::atomic<uint32_t> wants_notice;
+  std::atomic<uint32_t> writer_waits;
   // The reader stopped at a read or a write that it does not allow.
   std::atomic<uint32_t> was_denied;
   // Tells the writer's process from any other. The writer clears it when it closes the connection.
@@ -118,7 +118,7 @@ class RingWriter : public RingEnd {
     const bool wraps = next.offset >= wrap_at_;
     if (wraps) [[unlikely]] {
       next.offset = 0;
-      room_end_ = reader_.offset;
+      room_end_ = end_behind_reader();
     }
     own_ = next;
     // The payload of an earlier lap could pass for the next header. Clearing it always would cost the reader
@@ -129,12 +129,12 @@ class RingWriter : public RingEnd {
     const RecordHeader header{stamp_of(record.count), static_cast<uint16_t>(length), kind, wraps};
     header_at(record.offset).store(std::bit_cast<uint64_t>(header), std::memory_order_release);
     control_->published.store(next.count, std::memory_order_release);
-    // In a stream, the reader is too far behind to mind.
+    // In a stream, fetch a later line now. After a lone record, that would cost the reader a cache miss.
     if (++unanswered_ > 2) prefetch_for_writing(record_at(next.offset) + 4 * cache_line);
   }
 
-  // A record has come the other way. A short one is often answered, and taking the cache line for the answer
-  // away from the reader lasts about as long as the application needs to give it.
+  // Call it when a record has come the other way. A short one is often answered at once, so this starts to
+  // fetch the answer's cache line while the application prepares the answer.
   void expect_answer(bool is_short) noexcept {
     unanswered_ = 0;
     if (is_short) prefetch_for_writing(body());
@@ -148,7 +148,7 @@ class RingWriter : public RingEnd {
     if (own_.count - reader.count > own_.count - reader_.count || reader.offset >= wrap_offset(ring_size))
       return false;
     reader_ = reader;
-    room_end_ = reader.count == own_.count || reader.offset < own_.offset ? unbounded : reader.offset;
+    room_end_ = reader.count == own_.count || reader.offset < own_.offset ? unbounded : end_behind_reader();
     return true;
   }
 
@@ -166,7 +166,10 @@ class RingWriter : public RingEnd {
  private:
   static constexpr uint32_t unbounded = UINT32_MAX;
 
-  // Where the reader is, while it is still on the previous lap.
+  // In a ring that has shrunk, the reader may be past the point of wrapping, and we must not lap it.
+  uint32_t end_behind_reader() const noexcept { return std::min(reader_.offset, wrap_at_ - 1); }
+
+  // Bounded while the reader is still on the previous lap.
   uint32_t room_end_ = unbounded;
   uint32_t wrap_at_ = 0;
   // Records since the last that came the other way.

@@ -41,14 +41,14 @@ bool ShmChannel::make_room(size_t length) noexcept {
   return false;
 }
 
-bool ShmChannel::is_ready() const noexcept {
+bool ShmChannel::has_room_for_a_few() const noexcept {
   if (transport_.has_nic()) return out_.has_room(shm::max_record_length);
   return out_.has_room_for_several(shm::max_record_length + few_requests * 2 * shm::cache_line);
 }
 
 bool ShmChannel::make_ready() noexcept {
-  if (!is_ready()) note_consumed();
-  if (is_ready() && unreported_.reserve(few_requests) &&
+  if (!has_room_for_a_few()) note_consumed();
+  if (has_room_for_a_few() && unreported_.reserve(few_requests) &&
       (transport_.has_nic() || accesses_.reserve(few_requests)))
     return true;
   wait_for_room();
@@ -56,8 +56,7 @@ bool ShmChannel::make_ready() noexcept {
 }
 
 void ShmChannel::wait_for_room() noexcept {
-  is_blocked_ = true;
-  if (!is_waiting_) start_waiting();
+  if (!std::exchange(is_blocked_, true)) add_chore();
 }
 
 bool ShmChannel::send(Bytes head, const Body& body, Cookie cookie, const SendOptions& options) noexcept {
@@ -100,8 +99,8 @@ void ShmChannel::alert_peer() noexcept {
 
 // Learning what has arrived.
 
-void ShmChannel::start_waiting() noexcept {
-  if (!std::exchange(is_waiting_, true)) idle_polls_ = 0;
+void ShmChannel::add_chore() noexcept {
+  if (!std::exchange(has_chores_, true)) idle_polls_ = 0;
   transport_.attend_to(*this);
 }
 
@@ -129,10 +128,10 @@ void ShmChannel::confirm_peer() noexcept {
 
 // Receiving.
 
-void ShmChannel::give_notice() noexcept {
-  std::atomic<uint32_t>& wants_notice = in_.control().wants_notice;
+void ShmChannel::alert_waiting_writer() noexcept {
+  std::atomic<uint32_t>& writer_waits = in_.control().writer_waits;
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (wants_notice.load(std::memory_order_relaxed) != 0 && wants_notice.exchange(0) != 0 &&
+  if (writer_waits.load(std::memory_order_relaxed) != 0 && writer_waits.exchange(0) != 0 &&
       state_ == State::established)
     alert_peer();
 }
@@ -175,7 +174,7 @@ bool ShmChannel::pull(IovList parts, std::span<const Range> ranges) noexcept {
 
 void ShmChannel::fail_soon(int error) noexcept {
   fault_ = error;
-  start_waiting();
+  add_chore();
 }
 
 void ShmChannel::distrust() noexcept {
@@ -195,7 +194,7 @@ void ShmChannel::close(int error) noexcept {
     out_.control().token.store(0);
   }
   if (socket_) socket_->shut_down();
-  start_waiting();
+  add_chore();
 }
 
 }  // namespace forkverbs::transport

@@ -45,6 +45,8 @@ class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awa
   bool make_ready() noexcept;
   // Has Events::on_room follow, as if a request had been turned down.
   void wait_for_room() noexcept;
+  // The same from within Events::on_room, for room that something else will wake a sleeper for.
+  void keep_waiting_for_room() noexcept { is_blocked_ = true; }
 
   [[gnu::always_inline]] void send_inline(Bytes head, Bytes payload, Cookie cookie,
                                           const SendOptions& options) noexcept {
@@ -62,7 +64,7 @@ class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awa
 
   void ping() noexcept;
   bool is_idle() const noexcept { return unreported_.empty(); }
-  bool will_be_idle() const noexcept { return is_idle() || (is_waiting_ && last_awaited_ == out_.count()); }
+  bool will_be_idle() const noexcept { return is_idle() || (has_chores_ && last_awaited_ == out_.count()); }
   [[gnu::cold]] void close(int error) noexcept;
 
  private:
@@ -103,17 +105,19 @@ class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awa
     entry.flags = cookie.flags;
     if (options.signalled) await_all();
   }
+  // Whether the peer will see our last store to either ring without being told.
   bool is_peer_polling() const noexcept {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     return out_.control().attention.load(std::memory_order_relaxed) == shm::Attention::polling;
   }
   void alert_peer() noexcept;
   void await_all() noexcept {
     last_awaited_ = out_.count();
-    start_waiting();
+    add_chore();
   }
-  void start_waiting() noexcept;
+  void add_chore() noexcept;
   bool make_room(size_t length) noexcept;
-  bool is_ready() const noexcept;
+  bool has_room_for_a_few() const noexcept;
 
   uint32_t reported() const noexcept { return out_.count() - static_cast<uint32_t>(unreported_.size()); }
   Cookie take_unreported() noexcept {
@@ -129,9 +133,9 @@ class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awa
   [[gnu::always_inline]] void release_records() noexcept {
     in_.release();
     if (!is_peer_polling()) [[unlikely]]
-      give_notice();
+      alert_waiting_writer();
   }
-  void give_notice() noexcept;
+  void alert_waiting_writer() noexcept;
   // Reads nothing more, and has the next poll tell the owner.
   [[gnu::cold]] void fail_soon(int error) noexcept;
   [[gnu::cold]] void distrust() noexcept;
@@ -145,7 +149,7 @@ class ShmChannel : public Hook<ByDoorbell>, public Hook<Polled>, public Hook<Awa
   unsigned idle_polls_ = 0;
   State state_ = State::resolving;
   // Each poll has more to do than read: a request is awaited or was turned down, or the state is changing.
-  bool is_waiting_ = false;
+  bool has_chores_ = false;
   bool is_blocked_ = false;
   // A frame has come since the clock last moved.
   bool was_busy_ = false;

@@ -192,7 +192,7 @@ Status ShmConnector::ask(ShmChannel& channel, const SocketAddress& to) noexcept 
   Greeting hello;
   FV_TRY_ASSIGN(hello, handshake_->hello_for(channel));
   channel.state_ = State::asking;
-  channel.start_waiting();
+  channel.add_chore();
   if (!socket.send(introduce(channel, hello).bytes())) channel.fail_soon(FI_ECONNRESET);
   return {};
 }
@@ -204,7 +204,7 @@ Status ShmConnector::answer(ShmChannel& channel) noexcept {
   attach_rings(channel, false);
   Greeting hello;
   FV_TRY_ASSIGN(hello, handshake_->hello_for(channel));
-  channel.start_waiting();
+  channel.add_chore();
   return send_files(*channel.socket_, introduce(channel, hello).bytes(),
                     std::array{transport_.doorbell_file_.get(), rings.get()});
 }
@@ -236,6 +236,7 @@ Status ShmConnector::meet_peer(ShmChannel& channel, const Message& message, cons
 
 void ShmConnector::establish(ShmChannel& channel) noexcept {
   channel.state_ = State::established;
+  transport_.attend_to(channel);
   FV_INFO(FI_LOG_EP_CTRL, "reaching %s through shared memory", channel.remote_.text().data());
   handshake_->on_established(channel);
 }

@@ -97,7 +97,7 @@ bool ShmTransport::leave(ShmChannel& channel, Attention attention) noexcept {
 }
 
 void ShmTransport::stop_polling(ShmChannel& channel) noexcept {
-  if (leave(channel, Attention::away) && !channel.is_waiting_) channel.Hook<Polled>::unlink();
+  if (leave(channel, Attention::away) && !channel.has_chores_) channel.Hook<Polled>::unlink();
 }
 
 // Runs each time that the coarse clock has moved.
@@ -133,7 +133,7 @@ void ShmTransport::check_events() noexcept {
 // A program that polls seldom finds that the clock has moved each time, and so looks for events at every
 // poll.
 void ShmTransport::read_clock() noexcept {
-  constexpr unsigned polls_per_clock_read = 16;
+  constexpr unsigned polls_per_clock_read = 8;
   const bool is_due = coarse_now() != reviewed_at_;
   until_clock_read_ = is_due ? 1 : polls_per_clock_read;
   if (is_due) check_events();
@@ -192,7 +192,7 @@ void ShmTransport::ask_for_wake_up(ShmChannel& channel) noexcept {
     enlist<ShmChannel, Polled>(polled_, channel);
   }
   if (channel.is_blocked_ || channel.awaits_arrival()) {
-    channel.out_.control().wants_notice.store(1);
+    channel.out_.control().writer_waits.store(1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 }

@@ -76,7 +76,7 @@ class ShmTransport {
       const bool found = receive(channel, handler, most_each);
       found_any |= found;
       // Nobody waits to hear of the requests that have piled up, so they are left for an idle moment.
-      if (channel.is_waiting_ || channel.unreported_.size() >= (found ? 4 * batch_size : batch_size)) {
+      if (channel.has_chores_ || channel.unreported_.size() >= (found ? 4 * batch_size : batch_size)) {
         follow_requests(channel, handler);
       } else if (!found && ++idle > most_idle_polled) [[unlikely]] {
         stop_polling(channel);
@@ -141,7 +141,7 @@ class ShmTransport {
     if (channel.awaits_arrival() && ++channel.idle_polls_ % patience == 0) channel.confirm_peer();
     // Left behind, it would one day seem to be ahead again.
     if (!channel.awaits_arrival()) channel.last_awaited_ = channel.arrived_;
-    channel.is_waiting_ = channel.is_blocked_ || channel.awaits_arrival() || channel.fault_ != 0 ||
+    channel.has_chores_ = channel.is_blocked_ || channel.awaits_arrival() || channel.fault_ != 0 ||
                           channel.state_ != State::established;
     while (channel.reported() != channel.arrived_) {
       const Cookie cookie = channel.take_unreported();
@@ -149,7 +149,7 @@ class ShmTransport {
       owner<Handler>().on_sent(cookie, 0, 0);
       handler.after_slow_path();
     }
-    if (channel.is_blocked_ && channel.is_ready()) {
+    if (channel.is_blocked_ && channel.has_room_for_a_few()) {
       channel.is_blocked_ = false;
       events_->on_room(channel);
       handler.after_slow_path();
@@ -200,7 +200,8 @@ class ShmTransport {
   static constexpr shm::Doorbell never{0};
   static constexpr shm::Doorbell always{1};
 
-  // The doorbell, while nothing but that can give a poll work.
+  // What needs_poll() reads: `never` until we are open, `always` while there are channels to poll or we must
+  // read the clock ourselves, and otherwise the doorbell.
   const shm::Doorbell* watched_ = &never;
   shm::Doorbell* doorbell_ = nullptr;
   // The channels that each poll looks at.
