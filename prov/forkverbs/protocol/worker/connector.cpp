@@ -200,6 +200,8 @@ void Connector::on_established(Channel& channel) noexcept {
   if (connection.carries_requests()) peer.connecting = {};
   if (peer.was_removed) connection.watch();
   if (!channel.is_local()) expects_rxm_ = connection.is_rxm();
+  FV_INFO(FI_LOG_EP_CTRL, "connected to %s through %s, in %s protocol", peer.address.text().data(),
+          channel.is_local() ? "shared memory" : "the NIC", connection.is_rxm() ? "ofi_rxm's" : "the native");
   connection.is_rxm() ? rxm::start(connection) : connection.start();
   dispatcher_.run();
 }
