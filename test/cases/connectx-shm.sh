@@ -10,7 +10,7 @@
 
 export FI_FORKVERBS_SHM=1 rdm_tests
 
-count_on_model rdm_tests_but 'NicAlone.*'
+count_on_model rdm_tests_but 'NicAlone.*:SharedMemoryAlone.*'
 count_on_model FORKVERBS_TEST_MIXED=1 "$rdm_tests" \
   --gtest_filter='Churn.*:ManyPeers.*:Matching.*:Atomics.*:Rma.*:Waiting.*:Connections.*Connects*'
 count_on_model fork_suite rdm

@@ -43,7 +43,7 @@ with_no_room_in_dev_shm() {
 }
 
 step "RMA, and local peers' faults" "$rdm_tests" --gtest_brief=1 \
-  "--gtest_filter=$need_shared_memory:Rma.*-*ManyPeers*"
+  "--gtest_filter=$need_shared_memory:Rma.*-*ManyPeers*:SharedMemoryAlone.*"
 step "no room in /dev/shm" with_no_room_in_dev_shm
 step "a peer in another PID namespace" goes_by memory in_own_pid_namespace
 step "a peer that has it off" goes_by nic with_it_off

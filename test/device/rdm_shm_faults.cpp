@@ -71,6 +71,24 @@ TEST_F(SharedMemoryFaults, APeerKilledInMidStreamLeavesOnlyWholeMessagesAndBlock
   }
 }
 
+// With a NIC, it is the NIC's transport that decides when to look.
+using SharedMemoryAlone = SharedMemoryFaults;
+
+TEST_F(SharedMemoryAlone, AProgramThatPollsSeldomHearsOfADeathWithinAFewPolls) {
+  // Each round stops polling often at another count.
+  for (int round = 0; round < 8; ++round) {
+    Peer peer{a, [](const Side& side) { side.serve(); }};
+    Transfer& watched = tripwire(peer);
+    for (int i = 0; i < 100 + round; ++i) a.poll();
+    peer.child.kill();
+    for (int i = 0; i < 5; ++i) {
+      usleep(11'000);
+      a.poll();
+    }
+    ASSERT_EQ(watched.completions.size(), 1U);
+  }
+}
+
 TEST_F(SharedMemoryFaults, ASendToAPeerThatHasDiedUnnoticedFails) {
   Peer peer{a, [](const Side& side) { side.serve(); }};
   succeed(a.send(peer.address));

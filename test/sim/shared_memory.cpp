@@ -39,7 +39,7 @@ struct Host {
   // Changes with whatever one endpoint does that another can see.
   uint64_t events = 0;
   uint64_t last_seen = 0;
-  // Steps for which the last such change may still have consequences. An endpoint can take 16 polls to look.
+  // Steps for which the last such change may still have consequences.
   unsigned echoes = 0;
   bool forbids_reading = false;
 };

@@ -130,13 +130,10 @@ void ShmTransport::check_events() noexcept {
   if (const Milliseconds now = coarse_now(); std::exchange(reviewed_at_, now) != now) review_polled();
 }
 
-// A program that polls seldom finds that the clock has moved each time, and so looks for events at every
-// poll.
 void ShmTransport::read_clock() noexcept {
-  constexpr unsigned polls_per_clock_read = 8;
-  const bool is_due = coarse_now() != reviewed_at_;
-  until_clock_read_ = is_due ? 1 : polls_per_clock_read;
-  if (is_due) check_events();
+  constexpr unsigned busy_polls_per_clock_read = 8;
+  until_clock_read_ = busy_polls_per_clock_read;
+  if (coarse_now() != reviewed_at_) check_events();
 }
 
 void ShmTransport::schedule_tick(Milliseconds delay) noexcept {

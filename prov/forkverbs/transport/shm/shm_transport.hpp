@@ -28,8 +28,7 @@ class ShmTransport {
   bool needs_poll() const noexcept { return watched_->load(std::memory_order_relaxed) != 0; }
   template <class Handler>
   [[gnu::noinline]] void poll(Handler handler) noexcept {
-    if (!has_nic() && --until_clock_read_ == 0) [[unlikely]]
-      read_clock();
+    if (!has_nic() && (was_idle_ || --until_clock_read_ == 0)) read_clock();
     // Connection events may have completed something just now.
     handler.after_slow_path();
     // After a lull, the first record goes to the application without waiting for a look at the next.
