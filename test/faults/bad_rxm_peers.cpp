@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // A peer that speaks ofi_rxm's protocol is held to it as a native one is to ours.
 #include <rdma/fi_atomic.h>
+#include <unistd.h>
 
 #include "protocol/rxm/handshake.hpp"
 #include "test/faults/scenarios.hpp"
@@ -103,7 +104,7 @@ constexpr Offence offences[] = {
     {"id-with-high-bits",
      [](Target& target, Stock& stock) {
        answer_offer(target, stock, [](uint64_t id) {
-         return join(Header{.type = Type::read_done, .id = id | uint64_t{1} << 32});
+         return join(Header{.type = Type::read_done, .id = id ^ uint64_t{1} << 33});
        });
      }},
     {"atomic-reply-to-an-offer",
@@ -164,10 +165,47 @@ void key_of_a_finished_send() {
   target.endpoint().post_send(send, message.slice(), stock.index);
   const Bytes offered = stock.receive();
   const Range range = load<RangeList>(offered, sizeof(Header)).ranges[0];
+  require(load<Header>(offered).id > UINT32_MAX, "the id could be taken for that of another peer");
   require(stock.read({range.address, range.key}, 8) == IBV_WC_SUCCESS, "the offered key did not work");
   stock.send(join(Header{.type = Type::read_done, .id = load<Header>(offered).id}));
   target.endpoint().complete(send, "the send");
   require(stock.read({range.address, range.key}, 8) != IBV_WC_SUCCESS, "the key outlived its send");
+}
+
+// Needs FI_OFI_RXM_USE_RNDV_WRITE=1. Preparing to sleep looks at connection events before it looks at the
+// queues.
+void written_just_before_closing() {
+  const Domain domain(options_for(FI_EP_RDM));
+  const Buffer buffer(domain, page);
+  Endpoint endpoint(domain, {.wait = FI_WAIT_FD});
+  Operation receive;
+  endpoint.post_receive(receive, buffer.slice());
+  bool is_polled = true;
+  std::optional<RawPeer> stock{std::in_place, [&] { return is_polled ? endpoint.progress() : 0; }};
+  require(stock
+              ->connect(endpoint.name(),
+                        join(Request{.flow_control = FlowControl::off, .eager_limit = eager_limit}))
+              .is_accepted,
+          "a proper request was refused");
+  stock->send(offer(8, 1, {0, 8, 0}));
+  const Range range = load<RangeList>(stock->receive(), sizeof(Header)).ranges[0];
+  is_polled = false;
+  require(stock->write({range.address, range.key}, 8) == IBV_WC_SUCCESS, "the write failed");
+  stock->send(join(Header{.type = Type::write_done}));
+  stock.reset();
+  usleep(300'000);
+  fid* queue = &endpoint.cq()->fid;
+  fi_trywait(domain.fabric(), &queue, 1);
+  endpoint.complete(receive, "a receive whose bytes had all arrived");
+}
+
+// Needs FI_OFI_RXM_BUFFER_SIZE=8192.
+void atomics_fit_a_small_buffer() {
+  const Domain domain(options_for(FI_EP_RDM));
+  size_t count = 0;
+  check(fi_compare_atomicvalid(Endpoint(domain).get(), FI_UINT64, FI_CSWAP, &count),
+        "fi_compare_atomicvalid");
+  require(count == 506, "the count is not what fits a packet");
 }
 
 // The target starts with one credit, and must keep its last for returning ours.
@@ -223,6 +261,8 @@ void add_bad_rxm_peers(Scenarios& scenarios) {
   add("key-of-a-finished-send", key_of_a_finished_send);
   add("credits", credits);
   add("requests", requests);
+  scenarios.push_back({"rxm-settings/writes", [](const Channel&) { written_just_before_closing(); }});
+  scenarios.push_back({"rxm-settings/small-buffer", [](const Channel&) { atomics_fit_a_small_buffer(); }});
 }
 
 }  // namespace faults

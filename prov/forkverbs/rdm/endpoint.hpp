@@ -39,7 +39,7 @@ class Endpoint final : public core::Endpoint, public core::Source, private core:
   ssize_t apply(const core::Atomic& request) noexcept { return worker_->apply(request); }
   static int query_atomic(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes,
                           uint64_t flags) noexcept {
-    return protocol::native::Atomics::query(datatype, op, attributes, flags);
+    return protocol::rxm::RemoteAccess::query(datatype, op, attributes, flags);
   }
 
   // What fi_cq_read calls, on a CQ that has no other source.

@@ -42,8 +42,6 @@ struct RxmPeer {
   bool has_credits = false;
   // For each of our messages that goes in segments.
   uint64_t last_message_id = 0;
-  // Rendezvous receives that wait for the peer to finish writing.
-  List<Operation, InQueue> being_written;
 };
 
 // The protocol's end of a channel: what the peer agreed to, the credits, and the operations in progress.
@@ -69,7 +67,7 @@ class Connection : private Channel,
   bool carries_requests() const noexcept { return peer_->connection == this; }
 
   bool is_rxm() const noexcept { return is_foreign(); }
-  RxmPeer& rxm() noexcept { return rxm_; }
+  RxmPeer& rxm_peer() noexcept { return rxm_; }
 
   // The terms.
   void agree_to(const wire::Hello& hello) noexcept;
@@ -193,6 +191,7 @@ class Connection : private Channel,
     operations_.push_back(operation);
     if constexpr (std::is_base_of_v<Transmit, Op>) operation.stop_waiting();
   }
+  List<Operation, OnConnection>& operations() noexcept { return operations_; }
   Operation* any_operation() noexcept { return operations_.empty() ? nullptr : &operations_.front(); }
   // Work that the peer started has a queue of its own, so that it never waits behind our requests.
   void enqueue_response(Operation& operation) noexcept {

@@ -126,11 +126,11 @@ Outcome Rendezvous::on_rts(Connection& connection, uint8_t flags, Bytes body) no
   if (rts == nullptr || rts->length > max_message || ranges.size() > max_parts ||
       ranges.size_bytes() != body.size() || (!ranges.empty() && wire::total_length(ranges) != rts->length))
     return Outcome::violation;
-  return on_offer(connection, flags, envelope_of(flags, rts->tag, rts->data, rts->length), rts->id, ranges);
+  return match(connection, flags, envelope_of(flags, rts->tag, rts->data, rts->length), rts->id, ranges);
 }
 
-Outcome Rendezvous::on_offer(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
-                             std::span<const wire::Range> ranges) noexcept {
+Outcome Rendezvous::match(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
+                          std::span<const wire::Range> ranges) noexcept {
   // Its data can no longer be had, and its sender gets an error.
   if (connection.is_closing()) return Outcome::handled;
 

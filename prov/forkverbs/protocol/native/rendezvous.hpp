@@ -44,7 +44,7 @@ struct RendezvousReceive : Operation {
 
 class Rendezvous {
  public:
-  // For on_offer(), beside a frame's own flags: the sender will write the message, and we must not read it.
+  // For match(), beside a frame's own flags: the sender will write the message, and we must not read it.
   static constexpr uint8_t sender_writes_flag = wire::known_flags + 1;
 
   Rendezvous(Operations& operations, Inbox& inbox, UnexpectedMessages& unexpected, Memory& memory) noexcept
@@ -61,8 +61,8 @@ class Rendezvous {
 
   Outcome on_rts(Connection& connection, uint8_t flags, Bytes body) noexcept;
   // What on_rts() does once it has read its frame.
-  Outcome on_offer(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
-                   std::span<const wire::Range> ranges) noexcept;
+  Outcome match(Connection& connection, uint8_t flags, const Envelope& envelope, uint32_t id,
+                std::span<const wire::Range> ranges) noexcept;
   // Gives a message to a receive that is not posted. With none, its sender is told `verdict`. False, with
   // nothing changed, if memory has run out.
   bool deliver(UnexpectedMessage& message, Receive* receive, wire::Verdict verdict) noexcept;

@@ -36,8 +36,7 @@ bool is_from_forkverbs(Bytes request) noexcept {
 bool has_known_versions(const Request& request) noexcept {
   const Request ours{};
   return request.version == ours.version && request.byte_order == ours.byte_order &&
-         request.packet_version == ours.packet_version &&
-         request.operations_version == ours.operations_version;
+         request.packet_version == ours.packet_version && request.request_version == ours.request_version;
 }
 
 bool outranks(const SocketAddress& one, const SocketAddress& other) noexcept {

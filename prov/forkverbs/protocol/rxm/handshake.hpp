@@ -18,9 +18,9 @@ struct Request {
   uint8_t version = 1;
   // Little-endian.
   uint8_t byte_order = 2;
-  // These two are the versions of the control header and of the operations.
+  // The second of these is not the version that a packet's header has for its operation.
   uint8_t packet_version = control_version;
-  uint8_t operations_version = 3;
+  uint8_t request_version = 3;
   U16 listening_port;
   FlowControl flow_control = FlowControl::on;
   uint8_t padding;

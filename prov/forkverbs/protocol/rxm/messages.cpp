@@ -2,7 +2,7 @@
 #include "protocol/rxm/messages.hpp"
 
 // A message goes as one `eager` packet, as segments, or by rendezvous. The receiver chooses how a rendezvous
-// goes on, by FI_OFI_RXM_USE_RNDV_WRITE. We follow either choice as a sender.
+// goes on, by FI_OFI_RXM_USE_RNDV_WRITE. A stock sender must have the same setting.
 //
 //   RendezvousSend                                      RendezvousReceive
 //
@@ -11,7 +11,7 @@
 //   done              <--------- read_done ----------   sending_fin, and then the receive completes
 //
 //   queued            ------------ offer ------------>  pinning
-//   awaiting_match    <--------- write_here ---------   reading
+//   awaiting_match    <--------- write_here ---------   reading, which here only asks
 //   sending_data      ========== RDMA writes ========>  awaiting_data
 //   awaiting_fin      ---------- write_done --------->  the receive completes
 namespace forkverbs::protocol::rxm {
@@ -35,6 +35,18 @@ size_t longest_in_segments() noexcept {
   return std::clamp<size_t>(settings.rxm_sar_limit, size_t{64} << 20, UINT32_MAX);
 }
 
+// Up to libfabric 1.22, a receiver matches `write_done` by its id alone, among all its peers. So our ids
+// have its number for the connection in their upper half, where stock senders have zero.
+uint64_t id_mark(Connection& connection) noexcept {
+  return (uint64_t{connection.rxm_peer().index} + 1) << 32U;
+}
+
+// Null unless the packet answers an offer that has had no answer yet.
+RendezvousSend* answered_by(Connection& connection, const Header& header) noexcept {
+  auto* message = connection.awaiting<RendezvousSend>(header.id ^ id_mark(connection));
+  return message != nullptr && message->state == Sending::awaiting_match ? message : nullptr;
+}
+
 }  // namespace
 
 // The sender.
@@ -45,7 +57,8 @@ bool Messages::send_copies(Connection& connection, native::Send& message) noexce
   Header header = header_of(connection, is_whole ? Type::eager : Type::segment, message.flags, message.tag,
                             message.data, message.length);
   // No other message can come between two segments, so one counter names them.
-  header.id = message.offset == 0 ? ++connection.rxm().last_message_id : connection.rxm().last_message_id;
+  header.id =
+      message.offset == 0 ? ++connection.rxm_peer().last_message_id : connection.rxm_peer().last_message_id;
   do {
     const size_t size = std::min(most, message.length - message.offset);
     const bool is_last = message.offset + size == message.length;
@@ -70,58 +83,64 @@ bool Messages::advance(Connection& connection, EagerSend& message) noexcept {
   return true;
 }
 
-// True if the message has been offered or has ended. Otherwise it has to wait, or is to go as copies.
-bool Messages::offer(Connection& connection, RendezvousSend& message) noexcept {
+// Leaves the message `queued` if it has to wait, and `sending_data` if it is to go as copies.
+void Messages::offer(Connection& connection, RendezvousSend& message) noexcept {
+  // The right to read belongs to this connection, so the send cannot move to another.
+  connection.begin(message);
+  Head<RangeList> head{
+      header_of(connection, Type::offer, message.flags, message.tag, message.data, message.length)};
+  if (message.length > send_limit()) {
+    if (!connection.channel().expose(message.transfer.buffers)) return;
+    head.fields.count = static_cast<uint8_t>(message.transfer.buffers.describe(head.fields.ranges));
+  }
+  const auto post = [&](uint32_t id) {
+    head.header.id = id | id_mark(connection);
+    return send(connection, head);
+  };
+  if (head.fields.count == 0) {
+    // The receiver cannot ask for copies, but it takes segments of a message of any length.
+    message.state = Sending::sending_data;
+  } else if (connection.ask_with(message, false, post)) {
+    message.state = Sending::awaiting_match;
+    message.dequeue();
+  }
+}
+
+bool Messages::advance(Connection& connection, RendezvousSend& message) noexcept {
   if ((message.flags & FI_MATCH_COMPLETE) != 0) {
     FV_WARN(FI_LOG_EP_DATA, "%s runs ofi_rxm, which cannot honour FI_MATCH_COMPLETE: use forkverbs there too",
             connection.peer().address.text().data());
     operations_.finish(message, FI_EOPNOTSUPP);
     return true;
   }
-  // The right to read belongs to this connection, so the send cannot move to another.
-  connection.begin(message);
-  Head<RangeList> head{
-      header_of(connection, Type::offer, message.flags, message.tag, message.data, message.length)};
-  if (message.length > send_limit()) {
-    if (!connection.channel().expose(message.transfer.buffers)) return false;
-    head.fields.count = static_cast<uint8_t>(message.transfer.buffers.describe(head.fields.ranges));
+  if (message.state == Sending::queued) {
+    offer(connection, message);
+    if (message.state != Sending::sending_data) return message.state == Sending::awaiting_match;
+    if (!Memory::check_readable(message.parts.iov())) {
+      operations_.finish(message, FI_EFAULT);
+      return true;
+    }
   }
-  if (head.fields.count == 0) {
-    // The receiver cannot ask for copies, but it takes segments of a message of any length.
-    message.state = Sending::sending_data;
-    if (Memory::check_readable(message.parts.iov())) return false;
-    operations_.finish(message, FI_EFAULT);
-    return true;
-  }
-  const auto post = [&](uint32_t id) {
-    head.header.id = id;
-    return send(connection, head);
-  };
-  if (!connection.ask_with(message, false, post)) return false;
-  message.state = Sending::awaiting_match;
-  message.dequeue();
-  return true;
-}
-
-bool Messages::advance(Connection& connection, RendezvousSend& message) noexcept {
-  if (message.state == Sending::queued && offer(connection, message)) return true;
-  if (message.state == Sending::queued) return false;
-  if (message.transfer.range_count == 0) {
-    if (!send_copies(connection, message)) return false;
-  } else {
-    if (message.state == Sending::sending_data && !message.transfer.post(connection, message, true))
-      return false;
-    message.state = Sending::awaiting_fin;
-    if (!send(connection, header_for(connection, Type::write_done, message.id), {}, &message)) return false;
-    connection.stop_awaiting(message);
-  }
+  const bool was_asked_to_write = message.transfer.range_count != 0;
+  if (!(was_asked_to_write ? write(connection, message) : send_copies(connection, message))) return false;
   operations_.finish(message);
   return true;
 }
 
+bool Messages::write(Connection& connection, RendezvousSend& message) noexcept {
+  if (message.state == Sending::sending_data && !message.transfer.post(connection, message, true))
+    return false;
+  message.state = Sending::awaiting_fin;
+  if (!send(connection, header_for(connection, Type::write_done, message.id | id_mark(connection)), {},
+            &message))
+    return false;
+  connection.stop_awaiting(message);
+  return true;
+}
+
 Outcome Messages::on_read_done(Connection& connection, const Header& header) noexcept {
-  auto* message = connection.awaiting<RendezvousSend>(header.id);
-  if (message == nullptr || message->state != Sending::awaiting_match) return Outcome::violation;
+  RendezvousSend* message = answered_by(connection, header);
+  if (message == nullptr) return Outcome::violation;
   connection.stop_awaiting(*message);
   // The peer cannot invalidate a window, so this destroys it.
   message->transfer.buffers.conceal(std::nullopt);
@@ -130,9 +149,9 @@ Outcome Messages::on_read_done(Connection& connection, const Header& header) noe
 }
 
 Outcome Messages::on_write_here(Connection& connection, const Header& header, Bytes body) noexcept {
-  auto* message = connection.awaiting<RendezvousSend>(header.id);
+  RendezvousSend* message = answered_by(connection, header);
   const auto ranges = ranges_in(body);
-  if (message == nullptr || message->state != Sending::awaiting_match || !ranges) return Outcome::violation;
+  if (message == nullptr || !ranges) return Outcome::violation;
   native::Transfer& transfer = message->transfer;
   for (const Range& range : *ranges) transfer.ranges[transfer.range_count++] = range;
   transfer.length = std::min<size_t>(message->length, native::wire::total_length(*ranges));
@@ -150,6 +169,7 @@ Outcome Messages::on_eager(Connection& connection, const Header& header, Bytes b
                            native::envelope_of(flags, header.tag, header.data, body.size()), body.data());
 }
 
+// A stock sender begins no other message until its last segment has gone, so one is assembled at a time.
 Outcome Messages::on_segment(Connection& connection, const Header& header, Bytes body) noexcept {
   if (header.op > Op::tagged || header.segment_size != body.size()) return Outcome::violation;
   if (static_cast<Place>(header.argument & 3U) != Place::first) return eager_.on_next(connection, body);
@@ -167,9 +187,9 @@ Outcome Messages::on_offer(Connection& connection, const Header& header, Bytes b
     return Outcome::violation;
   const uint8_t flags =
       flags_of(header) | (settings.rxm_rendezvous_writes ? native::Rendezvous::sender_writes_flag : 0);
-  return rendezvous_.on_offer(connection, flags,
-                              native::envelope_of(flags, header.tag, header.data, header.size),
-                              static_cast<uint32_t>(header.id), *ranges);
+  return rendezvous_.match(connection, flags,
+                           native::envelope_of(flags, header.tag, header.data, header.size),
+                           static_cast<uint32_t>(header.id), *ranges);
 }
 
 bool Messages::advance(Connection& connection, RendezvousReceive& receiver) noexcept {
@@ -195,17 +215,16 @@ bool Messages::ask_for_write(Connection& connection, RendezvousReceive& receiver
   }
   receiver.state = Receiving::awaiting_data;
   receiver.dequeue();
-  connection.rxm().being_written.push_back(receiver);
   connection.watch();
   return true;
 }
 
+// The connection may be closing by now, and the message has arrived all the same.
 Outcome Messages::on_write_done(Connection& connection, const Header& header) noexcept {
-  // Closing has taken the receives off this list, and fails them.
-  if (connection.is_closing()) return Outcome::handled;
-  for (Operation& operation : connection.rxm().being_written) {
+  for (Operation& operation : connection.operations()) {
+    if (operation.kind != RendezvousReceive::own_kind) continue;
     auto& receiver = static_cast<RendezvousReceive&>(operation);
-    if (receiver.rts_id != header.id) continue;
+    if (receiver.state != Receiving::awaiting_data || receiver.rts_id != header.id) continue;
     rendezvous_.complete(receiver);
     return Outcome::handled;
   }

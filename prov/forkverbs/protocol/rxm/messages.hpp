@@ -22,7 +22,7 @@ class Messages {
     const bool is_tagged = (flags & FI_TAGGED) != 0;
     const bool has_data = (flags & FI_REMOTE_CQ_DATA) != 0;
     return {.type = type,
-            .connection = connection.rxm().index,
+            .connection = connection.rxm_peer().index,
             .op = is_tagged ? Op::tagged : Op::message,
             .flags = static_cast<uint32_t>(flags & FI_REMOTE_CQ_DATA),
             .size = length,
@@ -62,7 +62,8 @@ class Messages {
 
  private:
   static bool send_copies(Connection& connection, native::Send& message) noexcept;
-  bool offer(Connection& connection, native::RendezvousSend& message) noexcept;
+  static void offer(Connection& connection, native::RendezvousSend& message) noexcept;
+  static bool write(Connection& connection, native::RendezvousSend& message) noexcept;
   bool ask_for_write(Connection& connection, native::RendezvousReceive& receiver) noexcept;
 
   native::Operations& operations_;

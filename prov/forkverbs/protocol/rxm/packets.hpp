@@ -15,7 +15,7 @@ using native::Outcome;
 // For a request or an acceptance.
 template <class Message>
 void agree_to(Connection& connection, const Message& message) noexcept {
-  native::RxmPeer& peer = connection.rxm();
+  native::RxmPeer& peer = connection.rxm_peer();
   peer.process = message.process;
   peer.index = message.index;
   peer.has_credits = message.flow_control != FlowControl::off;
@@ -25,18 +25,20 @@ void agree_to(Connection& connection, const Message& message) noexcept {
 inline void start(Connection& connection) noexcept {
   native::Flow& flow = connection.flow();
   flow.widen(window);
+  // Widening made the whole window owed, but the peer has one credit of it already, or needs none.
   flow.take_owed();
-  flow.open(connection.rxm().has_credits ? 1 : 2);
-  if (connection.rxm().has_credits) flow.owe(window - 1);
+  // Sending takes two credits in hand, since the last is kept.
+  flow.open(connection.rxm_peer().has_credits ? 1 : 2);
+  if (connection.rxm_peer().has_credits) flow.owe(window - 1);
   connection.wake();
 }
 
 inline void count_sent(Connection& connection) noexcept {
-  if (connection.rxm().has_credits) connection.flow().spend_credit();
+  if (connection.rxm_peer().has_credits) connection.flow().spend_credit();
 }
 
 inline void count_received(Connection& connection) noexcept {
-  if (connection.rxm().has_credits) connection.flow().received(0);
+  if (connection.rxm_peer().has_credits) connection.flow().received(0);
 }
 
 // A header with the fixed fields that follow it.
@@ -68,7 +70,7 @@ bool send(Connection& connection, const T& head, const transport::Body& body = {
 }
 
 inline Header header_for(Connection& connection, Type type, uint64_t id = 0) noexcept {
-  return {.type = type, .connection = connection.rxm().index, .id = id};
+  return {.type = type, .connection = connection.rxm_peer().index, .id = id};
 }
 
 inline bool return_credits(Connection& connection) noexcept {
@@ -84,7 +86,7 @@ inline bool return_credits(Connection& connection) noexcept {
 inline Outcome on_credit(Connection& connection, const Header& header) noexcept {
   // No device has a receive queue this long.
   constexpr uint64_t most = uint64_t{1} << 24;
-  if (!connection.rxm().has_credits || header.argument > most) return Outcome::violation;
+  if (!connection.rxm_peer().has_credits || header.argument > most) return Outcome::violation;
   connection.flow().add(static_cast<uint32_t>(header.argument));
   return Outcome::handled;
 }

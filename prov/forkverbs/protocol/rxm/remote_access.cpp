@@ -29,6 +29,14 @@ bool fits_packets(size_t values, size_t results) noexcept {
 
 // The initiator.
 
+int RemoteAccess::query(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes, uint64_t flags) noexcept {
+  if (const int error = native::Atomics::query(datatype, op, attributes, flags); error != 0) return error;
+  const size_t per_element = (flags == FI_COMPARE_ATOMIC ? 2 : 1) * attributes.size;
+  attributes.count =
+      std::min(attributes.count, (settings.rxm_eager_limit - sizeof(AtomicRanges)) / per_element);
+  return attributes.count != 0 ? 0 : -FI_EOPNOTSUPP;
+}
+
 bool RemoteAccess::post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
                               transport::Cookie cookie, const transport::SendOptions& options) noexcept {
   const transport::Rdma rdma = native::Rma::request_for(local, remote, cookie.flags);

@@ -15,6 +15,9 @@ class RemoteAccess {
                Memory& memory) noexcept
       : operations_{operations}, replies_{replies}, atomics_{atomics}, memory_{memory} {}
 
+  // As fi_query_atomic, for a peer of either protocol.
+  static int query(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes, uint64_t flags) noexcept;
+
   // One buffer and one range in a single request, with no operation. False if it needs more, or has to wait.
   static bool post_whole(Connection& connection, const core::Message& local, const fi_rma_iov& remote,
                          transport::Cookie cookie, const transport::SendOptions& options) noexcept;

@@ -147,16 +147,20 @@ Channel* Connector::on_rxm_request(const SocketAddress& caller, const rxm::Reque
   const auto peer = peers_.with_address(caller.with_port(request.listening_port));
   if (!peer || has_stopped_) return refuse(rxm::Reason::refused);
   Connection* ours = (*peer)->connection;
-  const State state = ours != nullptr ? ours->channel().state() : State::resolving;
-  if (state != State::resolving && ours->is_rxm() &&
-      (state == State::asking ? rxm::outranks(lists_.transport.address(), (*peer)->address)
-                              : ours->rxm().process == request.process))
+  const bool is_asking = ours != nullptr && ours->channel().state() == State::asking;
+  const bool is_joined = ours != nullptr && ours->channel().state() > State::asking;
+  if (is_asking && ours->is_rxm() && rxm::outranks(lists_.transport.address(), (*peer)->address))
     return refuse(rxm::Reason::already);
+  if (is_joined && ours->is_rxm() && ours->rxm_peer().process == request.process) {
+    // After its host has crashed, a new process may have the same id. The ping then fails, and frees the way.
+    if (ours->is_established()) ours->channel().ping();
+    return refuse(rxm::Reason::already);
+  }
   Connection* connection = create(*peer);
   if (connection == nullptr) return refuse(rxm::Reason::refused);
   connection->channel().make_foreign();
   rxm::agree_to(*connection, request);
-  return accept(*connection, state <= State::asking);
+  return accept(*connection, !is_joined);
 }
 
 // One that does not take over now does so once it is established, unless it is a connection to ourselves.
@@ -236,7 +240,8 @@ void Connector::try_other_protocol(Connection& connection) noexcept {
   connection.close(FI_ECONNREFUSED);
   if (!carried_requests) return;
   const bool had_changed = std::exchange(peer.connecting.speaks_rxm, !connection.is_rxm()).has_value();
-  !had_changed&& is_wanted(peer) ? connect(peer) : note_failure(peer, FI_ECONNREFUSED, false);
+  if (had_changed || !is_wanted(peer)) return note_failure(peer, FI_ECONNREFUSED, false);
+  connect(peer);
 }
 
 void Connector::note_failure(Peer& peer, int error, bool is_final) noexcept {
