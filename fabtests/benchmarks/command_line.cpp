@@ -20,8 +20,8 @@ constexpr const char* usage =
     "  -i                 count instructions by single-stepping\n"
     "  -y                 count system calls\n\n"
     "Scenarios: posted-matches unexpected-matches peers=COUNT scale=COUNT fork-check first-message\n"
-    "crowds fork=RIVAL cache-off=PATTERN time msg-time, and these patterns, each of which may\n"
-    "end in @SHAPE:";
+    "crowds fork=RIVAL cache-off=PATTERN rpc client=worker time msg-time, and these patterns, each of\n"
+    "which may end in @SHAPE:";
 
 void print_usage(FILE* to, const char* program) {
   std::fprintf(to, usage, program);
@@ -43,6 +43,8 @@ void run_scenario(Session& session, const std::string& scenario) {
   if (name == "fork-check") return measure_fork_check(session);
   if (name == "first-message") return measure_first_message(session);
   if (name == "fork") return time_forks(session, value);
+  if (name == "rpc" || name == "rpc@one-cq") return measure_rpc(session, name);
+  if (scenario == "client=worker") return measure_worker(session);
   if (name == "time") return time_traffic(session, FI_EP_RDM);
   if (name == "msg-time") return time_traffic(session, FI_EP_MSG);
   // libfabric reads it once, so the process must not have used libfabric yet.

@@ -43,14 +43,6 @@ void act_as_peers(const Options& options, const Channel& channel) {
   }
 }
 
-double kibibytes_in(const char* path, const std::string& field) {
-  std::ifstream lines(path);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(field)) return std::stod(line.substr(field.size()));
-  }
-  fail(std::string(path) + " has no " + field);
-}
-
 // Soft-RoCE's queues are the kernel's memory, which is neither of these.
 double own_kibibytes() {
   const char* path = "/proc/self/smaps_rollup";
@@ -166,6 +158,14 @@ void allow_many_descriptors() {
 }
 
 }  // namespace
+
+double kibibytes_in(const char* path, const std::string& field) {
+  std::ifstream lines(path);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(field)) return std::stod(line.substr(field.size()));
+  }
+  fail(std::string(path) + " has no " + field);
+}
 
 void measure_idle_peers(Session& session, size_t peers) {
   require(peers > few_peers, "this needs more than 8 peers");

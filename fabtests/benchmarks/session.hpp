@@ -51,6 +51,9 @@ class Session {
   std::optional<Traffic> traffic_;
 };
 
+// A field of a file such as /proc/self/status.
+double kibibytes_in(const char* path, const std::string& field);
+
 // The scenarios that are not patterns. Each says which figures it reports.
 
 // KIND-MASK and KIND-MASK.base: a receive and the reading of its completion, among 10,000 entries and among
@@ -80,6 +83,13 @@ void measure_first_message(Session& session);
 // connected endpoint open. Under emulation only the ratio means anything. The process must not have used
 // libfabric yet.
 void time_forks(Session& session, const std::string& rival);
+
+// In these two, forkverbs means the alias, and the process must not have used libfabric yet.
+// The client's side of an RPC to a stock server: its receive, its send and two polls.
+void measure_rpc(Session& session, const std::string& figure);
+// worker-pinned: the VmPin of a client's child, which has made RPCs through an endpoint of its own.
+// Stock's child gets no reply.
+void measure_worker(Session& session);
 
 // latency, rate and bandwidth, with the prefix "msg-" for MSG endpoints: one way of a 64-byte ping-pong,
 // 64-byte messages in windows of 16, and 1 MiB messages in windows of 4.
