@@ -24,8 +24,8 @@ With FI_PROVIDER=forkverbs a process that uses InfiniBand or RoCE can fork:
 the parent is untouched, the child sees its memory, and the child can
 communicate through new endpoints or inherited ones.
 
-The package holds the plugin, an alias that can stand in for the verbs
-provider (off by default), a diagnosis tool and a fork test suite.
+The package holds the plugin, an alias that can stand in for verbs and
+verbs;ofi_rxm (off by default), a diagnosis tool and a fork test suite.
 
 %prep
 %setup -q

@@ -29,7 +29,7 @@ has_one_version() {
 
 # Without these flags Mercury sends the address that it read at start, so a child's bulk data lands in its parent.
 mercury_row_has_source_flags() {
-  grep '^X(NA_OFI_PROV_FORKVERBS' docs/mercury.md | grep -F 'FI_SOURCE | FI_SOURCE_ERR'
+  grep '^+ .*FI_MULTI_RECV' docs/mercury.md | grep -F 'FI_SOURCE | FI_SOURCE_ERR'
 }
 
 has_no_placeholder() {

@@ -61,7 +61,7 @@ void append_other_cores(fi_info** list, fi_info* layered) noexcept {
 void report_no_builtin(std::string_view asked) noexcept {
   FV_WARN(FI_LOG_CORE,
           "\"%.*s\" needs libfabric's own ofi_rxm, which the alias hides and did not find in this libfabric: "
-          "take the as-verbs folder off FI_PROVIDER_PATH for this program",
+          "leave verbs out of FI_PROVIDER, or use a folder that holds only libverbs-fi.so",
           static_cast<int>(asked.size()), asked.data());
 }
 
