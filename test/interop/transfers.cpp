@@ -231,6 +231,8 @@ void rma(Rank& rank) {
 
 void rma_with_data(Rank& rank) {
   rank.both_ways([&](const Link& link) {
+    // With SRX, ofi_rxm reports no such write, whoever makes it.
+    if (rank.kind_of(link.receiver) == Kind::stock && setting("FI_OFI_RXM_USE_SRX", 0) != 0) return;
     for (const size_t size : {8, 5000, 300'001}) read_and_write(rank, link, size, 0xfedc'0000 + size % 256);
   });
 }
@@ -285,6 +287,26 @@ void atomics(Rank& rank) {
   });
 }
 
+// ofi_rxm crashes on a type that it lacks, so that must not reach it.
+void wide_atomics(Rank& rank) {
+  rank.both_ways([&](const Link& link) {
+    Node& node = link.node;
+    const auto remote = rank.value_of(link.receiver, node.window(32).remote());
+    if (!link.is_sender || rank.kind_of(link.sender) == Kind::stock) return;
+    if (rank.kind_of(link.receiver) == Kind::stock) {
+      Transfer& operand = node.filled(16);
+      node.post([&] {
+        return fi_atomic(node.ep(), operand.data(), 1, nullptr, link.peer, remote.address, remote.key,
+                         FI_DOUBLE_COMPLEX, FI_SUM, &operand);
+      });
+      require(rank.next(operand).err == FI_EOPNOTSUPP, "a wide atomic was not refused");
+    }
+    size_t count = 0;
+    const bool is_offered = fi_atomicvalid(node.ep(), FI_DOUBLE_COMPLEX, FI_SUM, &count) == 0;
+    require(is_offered == (rank.kind_of(link.sender) == Kind::forkverbs), "the wrong atomics are offered");
+  });
+}
+
 // All the other ranks use one region of rank 0 at once, whatever protocol each speaks, and send to it.
 void one_key(Rank& rank) {
   constexpr size_t share = 200'000;
@@ -323,6 +345,7 @@ constexpr std::array scenarios{
     Scenario{"rma", rma},
     Scenario{"rma-with-data", rma_with_data},
     Scenario{"atomics", atomics},
+    Scenario{"wide-atomics", wide_atomics},
     Scenario{"one-key", one_key, false},
     Scenario{"native-protocol", native_protocol, false},
 };

@@ -6,6 +6,9 @@
 namespace forkverbs::protocol::rxm {
 namespace {
 
+// As ofi_rxm is usually built, it lacks the wider types, and calls a null pointer when it is sent one.
+constexpr size_t widest_element = 8;
+
 using native::AtomicOperation;
 using native::wire::take;
 
@@ -31,6 +34,8 @@ bool fits_packets(size_t values, size_t results) noexcept {
 
 int RemoteAccess::query(fi_datatype datatype, fi_op op, fi_atomic_attr& attributes, uint64_t flags) noexcept {
   if (const int error = native::Atomics::query(datatype, op, attributes, flags); error != 0) return error;
+  // A program that asked for the stock provider is offered only the types that stock peers have.
+  if (settings.answers_as_rxm && attributes.size > widest_element) return -FI_EOPNOTSUPP;
   const size_t per_element = (flags == FI_COMPARE_ATOMIC ? 2 : 1) * attributes.size;
   attributes.count =
       std::min(attributes.count, (settings.rxm_eager_limit - sizeof(AtomicRanges)) / per_element);
@@ -69,6 +74,12 @@ bool RemoteAccess::advance(Connection& connection, AtomicOperation& atomic) noex
   const std::span ranges{reinterpret_cast<const Range*>(BlockPool::payload_of(atomic)), fields.range_count};
   const iovec values{BlockPool::payload_of(atomic) + ranges.size_bytes(),
                      atomic.payload_size - ranges.size_bytes()};
+  if (datatype_size(fields.datatype) > widest_element) {
+    FV_WARN(FI_LOG_EP_DATA,
+            "a peer that runs ofi_rxm has no atomics on more than 8 bytes: use a narrower type");
+    operations_.finish(atomic, FI_EOPNOTSUPP);
+    return true;
+  }
   const bool has_data = (atomic.flags & FI_REMOTE_CQ_DATA) != 0;
   if (has_data || !fits_packets(values.iov_len, atomic.result_length)) {
     if (has_data) explain_lost_data(connection);
