@@ -60,6 +60,13 @@ TEST_F(HintsTest, TheAliasGrantsMercurysHintsWithTheLimitsThatStockReports) {
   EXPECT_EQ(rdm.caps & FI_SOURCE, 0U);
 }
 
+TEST_F(HintsTest, TheAliasShowsMpichNoMoreThanStockDoes) {
+  chosen.answers_as_rxm = true;
+  EXPECT_EQ(granted(FI_EP_RDM).caps & (FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV), FI_RMA);
+  hints.caps = FI_ATOMIC | FI_DIRECTED_RECV;
+  EXPECT_EQ(granted(FI_EP_RDM).caps & hints.caps, hints.caps);
+}
+
 TEST_F(HintsTest, RdmKeepsTheGeneralOrdersOnlyWithoutAtomics) {
   hints.caps = FI_MSG | FI_RMA;
   hints.tx.msg_order = hints.rx.msg_order = FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAW;

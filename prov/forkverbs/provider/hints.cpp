@@ -126,7 +126,9 @@ class Narrowing {
 
   // What a caller gets who names no kind of transfer: all that it could use.
   uint64_t default_caps() const noexcept {
-    const uint64_t caps = offer_.attributes.caps & (hints_.caps == 0 ? kinds | FI_DIRECTED_RECV : kinds);
+    uint64_t caps = offer_.attributes.caps & (hints_.caps == 0 ? kinds | FI_DIRECTED_RECV : kinds);
+    // ofi_rxm leaves these out. MPICH lays out its tags by what it sees here, and its ranks must agree.
+    if (offer_.attributes.ep.protocol == FI_PROTO_RXM) caps &= ~(FI_ATOMIC | FI_DIRECTED_RECV);
     return accepts_key_modes() ? caps : caps & ~memory_kinds;
   }
 
