@@ -74,7 +74,7 @@ function x_of(size) {
 }
 
 function y_of(nanoseconds) {
-  return 330 - 62 * log(nanoseconds / 10) / log(10)
+  return 330 - 52 * log(nanoseconds / 10) / log(10)
 }
 
 function label(x, y, anchor, text, fill) {
@@ -84,7 +84,7 @@ function label(x, y, anchor, text, fill) {
 function draw(    p, l, size, unit, points) {
   print "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 640 380' font-family='sans-serif' font-size='12'>" >plot
   print "<rect width='640' height='380' fill='white'/>" >plot
-  for (p = split("10 ns|100 ns|1 \302\265s|10 \302\265s|100 \302\265s|1 ms", unit, "|"); p > 0; p--) {
+  for (p = split("10 ns|100 ns|1 \302\265s|10 \302\265s|100 \302\265s|1 ms|10 ms", unit, "|"); p > 0; p--) {
     printf "<path d='M70 %.0fH602' stroke='#ddd'/>\n", y_of(10 ^ p) >plot
     label(62, y_of(10 ^ p) + 4, "end", unit[p], "#333")
   }
