@@ -16,5 +16,4 @@ count_on_model FORKVERBS_TEST_MIXED=1 "$rdm_tests" \
 count_on_model fork_suite rdm
 step "killed peers" on_model "$FORKVERBS_BUILD/test/faults/fault_tests" -j 6 'killed/*'
 step "failed allocations" on_model "$FORKVERBS_BUILD/test/faults/exhaustion_tests" allocations/connect/rdm
-step "soak" on_model "$FORKVERBS_BUILD/fabtests/soak/soak" -s "$FORKVERBS_TEST_ADDRESS" -t "$(sized 10 120)" -r 240 -F 10
 finish

@@ -3,7 +3,7 @@
 # runs-on: 6.1
 # full-runs-on: 5.10 7.3 siw
 # time-limit: 300
-# Shared memory beside a real kernel's device: the loopback for RMA, and each reason to fall back to the NIC.
+# Shared memory beside a real kernel's device: the loopback for RMA, each reason to fall back to the NIC, and a soak.
 # shellcheck source=test/cases/lib/pingpong.sh
 . "$(dirname "$0")/lib/pingpong.sh"
 # shellcheck source=test/cases/lib/rdm.sh
@@ -48,4 +48,5 @@ step "no room in /dev/shm" with_no_room_in_dev_shm
 step "a peer in another PID namespace" goes_by memory in_own_pid_namespace
 step "a peer that has it off" goes_by nic with_it_off
 step "another user" goes_by nic as_user
+step "soak" "$FORKVERBS_BUILD/fabtests/soak/soak" -s "$FORKVERBS_TEST_ADDRESS" -t "$(sized 15 120)" -r 240 -F 20
 finish
