@@ -7,5 +7,5 @@
 
 FI_FORKVERBS_UNEXPECTED_LIMIT=262144 "$FORKVERBS_BUILD/test/faults/fault_tests" -j 3 \
   'bad/length/*' 'bad/number/*' 'bad/rxm/*' bad/keys bad/foreign-msg-caller
-FI_OFI_RXM_USE_RNDV_WRITE=1 "$FORKVERBS_BUILD/test/faults/fault_tests" rxm-settings/writes
-FI_OFI_RXM_BUFFER_SIZE=8192 "$FORKVERBS_BUILD/test/faults/fault_tests" rxm-settings/small-buffer
+FI_OFI_RXM_USE_RNDV_WRITE=1 "$FORKVERBS_BUILD/test/faults/fault_tests" bad/rxm-settings/writes
+FI_OFI_RXM_BUFFER_SIZE=8192 "$FORKVERBS_BUILD/test/faults/fault_tests" bad/rxm-settings/small-buffer

@@ -261,8 +261,9 @@ void add_bad_rxm_peers(Scenarios& scenarios) {
   add("key-of-a-finished-send", key_of_a_finished_send);
   add("credits", credits);
   add("requests", requests);
-  scenarios.push_back({"rxm-settings/writes", [](const Channel&) { written_just_before_closing(); }});
-  scenarios.push_back({"rxm-settings/small-buffer", [](const Channel&) { atomics_fit_a_small_buffer(); }});
+  scenarios.push_back({"bad/rxm-settings/writes", [](const Channel&) { written_just_before_closing(); }});
+  scenarios.push_back(
+      {"bad/rxm-settings/small-buffer", [](const Channel&) { atomics_fit_a_small_buffer(); }});
 }
 
 }  // namespace faults

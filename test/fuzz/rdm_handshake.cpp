@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause
 // The private data of an RDM endpoint's connection messages.
-#include "protocol/native/handshake.hpp"
+#include "protocol/rxm/handshake.hpp"
 #include "test/fuzz/support.hpp"
 
 using fuzz::insist;
@@ -12,6 +12,11 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   insist(!refusal || (refusal->mark == magic && std::memcmp(&*refusal, data, sizeof(Refusal)) == 0));
 
   const auto [hello, fault] = decode_hello(bytes);
+  // No message belongs to both protocols.
+  namespace rxm = forkverbs::protocol::rxm;
+  const bool is_rxm = rxm::decode_request(bytes) != nullptr || rxm::decode_acceptance(bytes) != nullptr;
+  insist(!(is_rxm && refusal) && !(hello && size > sizeof(Hello) && rxm::decode_refusal(bytes)));
+  insist(!rxm::is_from_forkverbs(bytes) || size >= sizeof(rxm::MarkedRequest));
   if (!hello) {
     insist(fault == Reason::foreign || (refusal && fault == Reason::no_common_version));
     return 0;

@@ -69,15 +69,6 @@ void anchor_device_of(rdma_cm_id* id) noexcept {
 
 }  // namespace
 
-IbRequestHeader ib_request_header(const SocketAddress& source, const SocketAddress& destination) noexcept {
-  // Two versions, left at zero so that the kernel asks for no IP interface, the port, and both GIDs.
-  IbRequestHeader header{std::byte{0}, std::byte{0}, static_cast<std::byte>(source.port() >> 8U),
-                         static_cast<std::byte>(source.port())};
-  std::ranges::copy(source.host(), &header[4]);
-  std::ranges::copy(destination.host(), &header[4 + sizeof(ib_addr)]);
-  return header;
-}
-
 void anchor_device(std::string_view name, const SocketAddress& address) noexcept {
   const process::RdmaCoreSection section;
   const auto is_of_device = [=](const rdma_cm_id* anchor) {

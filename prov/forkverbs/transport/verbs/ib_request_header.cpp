@@ -1,0 +1,19 @@
+// SPDX-License-Identifier: BSD-2-Clause
+
+// Apart from cm.cpp, so that the fuzzer of connection data links without librdmacm.
+#include <algorithm>
+
+#include "transport/verbs/cm.hpp"
+
+namespace forkverbs::transport {
+
+IbRequestHeader ib_request_header(const SocketAddress& source, const SocketAddress& destination) noexcept {
+  // Two versions, left at zero so that the kernel asks for no IP interface, the port, and both GIDs.
+  IbRequestHeader header{std::byte{0}, std::byte{0}, static_cast<std::byte>(source.port() >> 8U),
+                         static_cast<std::byte>(source.port())};
+  std::ranges::copy(source.host(), &header[4]);
+  std::ranges::copy(destination.host(), &header[4 + sizeof(ib_addr)]);
+  return header;
+}
+
+}  // namespace forkverbs::transport
