@@ -237,7 +237,6 @@ Status ShmConnector::meet_peer(ShmChannel& channel, const Message& message, cons
 void ShmConnector::establish(ShmChannel& channel) noexcept {
   channel.state_ = State::established;
   transport_.attend_to(channel);
-  FV_INFO(FI_LOG_EP_CTRL, "reaching %s through shared memory", channel.remote_.text().data());
   handshake_->on_established(channel);
 }
 
