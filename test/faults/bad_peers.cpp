@@ -23,15 +23,12 @@ class Rogue : public RawPeer {
  public:
   explicit Rogue(Target& target) : RawPeer(target.progress()) {
     const Address own = listen();
-    sockaddr_in address{};
-    std::memcpy(&address, own.bytes, sizeof address);
-    const Answer answer =
-        connect(target.endpoint().name(), join(Hello{.credits = 64,
-                                                     .incarnation = 1,
-                                                     .attempt = 1,
-                                                     .listening_port = ntohs(address.sin_port),
-                                                     .frame_size = max_frame,
-                                                     .eager_limit = max_eager_message}));
+    const Answer answer = connect(target.endpoint().name(), join(Hello{.credits = 64,
+                                                                       .incarnation = 1,
+                                                                       .attempt = 1,
+                                                                       .listening_port = port_of(own),
+                                                                       .frame_size = max_frame,
+                                                                       .eager_limit = max_eager_message}));
     require(answer.is_accepted, "a proper hello was refused");
     index = target.domain.insert(own);
   }

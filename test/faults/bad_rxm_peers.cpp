@@ -16,12 +16,6 @@ using faults::Bytes;
 constexpr size_t eager_limit = 16384;
 constexpr size_t rendezvous_size = 200'000;
 
-uint16_t port_of(const Address& address) {
-  sockaddr_in socket{};
-  std::memcpy(&socket, address.bytes, sizeof socket);
-  return ntohs(socket.sin_port);
-}
-
 // A raw peer that has shaken hands as ofi_rxm does.
 class Stock : public RawPeer {
  public:

@@ -14,6 +14,12 @@ inline Bytes filler(size_t length) {
   return Bytes(length, std::byte{'x'});
 }
 
+inline uint16_t port_of(const Address& address) {
+  sockaddr_in socket{};
+  std::memcpy(&socket, address.bytes, sizeof socket);
+  return ntohs(socket.sin_port);
+}
+
 // The endpoint under test, with a sound peer and some memory.
 struct Target {
   explicit Target(fi_ep_type type) : domain(options_for(type)) {

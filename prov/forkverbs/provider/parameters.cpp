@@ -145,11 +145,9 @@ class Reader {
         values.cache_max_count != 0 && (monitor == nullptr || !equal_in_any_case(monitor, "disabled"));
   }
 
-  // libfabric's spellings of true.
   void read_cleanup() {
     const char* value = std::getenv("FI_AV_REMOVE_CLEANUP");
-    for (const char* word : {"1", "true", "yes", "on"})
-      read_.values.av_remove_cleanup |= value != nullptr && equal_in_any_case(value, word);
+    read_.values.av_remove_cleanup = value != nullptr && means_true(value);
   }
 
  private:
@@ -190,6 +188,11 @@ void declare_settings(const fi_provider& provider) {
 }
 
 }  // namespace
+
+bool means_true(std::string_view text) noexcept {
+  return std::ranges::any_of(std::array{"1", "true", "yes", "on"},
+                             [=](const char* word) { return equal_in_any_case(text, word); });
+}
 
 ReadSettings read_settings(const FindSetting& find) {
   Reader reader;

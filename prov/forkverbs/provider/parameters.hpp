@@ -28,6 +28,9 @@ struct Variable {
 // Finds one of our settings by its lower-case name, such as "tx_size".
 using FindSetting = std::function<Variable(const char* name)>;
 
+// libfabric's spellings of true.
+bool means_true(std::string_view text) noexcept;
+
 // libfabric's FI_MR_CACHE_* and FI_OFI_RXM_* settings come straight from the environment.
 ReadSettings read_settings(const FindSetting& find);
 

@@ -35,8 +35,8 @@ std::optional<size_t> read_number(const char* name, size_t least, size_t most, W
 bool read_switch(const char* name, Warnings& warnings) {
   const char* text = std::getenv(name);
   if (text == nullptr) return false;
+  if (means_true(text)) return true;
   const auto is_text = [&](const char* word) { return equal_in_any_case(text, word); };
-  if (std::ranges::any_of(std::array{"1", "true", "yes", "on"}, is_text)) return true;
   if (std::ranges::none_of(std::array{"0", "false", "no", "off"}, is_text))
     warnings.push_back(formatted("%s=%.80s is not valid: it takes 0 or 1; using 0", name, text));
   return false;

@@ -192,7 +192,6 @@ class Connection : private Channel,
     if constexpr (std::is_base_of_v<Transmit, Op>) operation.stop_waiting();
   }
   List<Operation, OnConnection>& operations() noexcept { return operations_; }
-  Operation* any_operation() noexcept { return operations_.empty() ? nullptr : &operations_.front(); }
   // Work that the peer started has a queue of its own, so that it never waits behind our requests.
   void enqueue_response(Operation& operation) noexcept {
     responses_.push_back(operation);

@@ -28,6 +28,20 @@ bool fits_packets(size_t values, size_t results) noexcept {
          sizeof(AtomicReply) + results <= settings.rxm_eager_limit;
 }
 
+// A positive error if the peer cannot be sent this atomic, which has `values` bytes of operands.
+int reason_to_refuse(const Connection& connection, const AtomicOperation& atomic, size_t values) noexcept {
+  if (datatype_size(atomic.fields.datatype) > widest_element) {
+    FV_WARN(FI_LOG_EP_DATA,
+            "a peer that runs ofi_rxm has no atomics on more than 8 bytes: use a narrower type");
+    return FI_EOPNOTSUPP;
+  }
+  if ((atomic.flags & FI_REMOTE_CQ_DATA) != 0) {
+    explain_lost_data(connection);
+    return FI_EOPNOTSUPP;
+  }
+  return fits_packets(values, atomic.result_length) ? 0 : FI_EMSGSIZE;
+}
+
 }  // namespace
 
 // The initiator.
@@ -74,16 +88,8 @@ bool RemoteAccess::advance(Connection& connection, AtomicOperation& atomic) noex
   const std::span ranges{reinterpret_cast<const Range*>(BlockPool::payload_of(atomic)), fields.range_count};
   const iovec values{BlockPool::payload_of(atomic) + ranges.size_bytes(),
                      atomic.payload_size - ranges.size_bytes()};
-  if (datatype_size(fields.datatype) > widest_element) {
-    FV_WARN(FI_LOG_EP_DATA,
-            "a peer that runs ofi_rxm has no atomics on more than 8 bytes: use a narrower type");
-    operations_.finish(atomic, FI_EOPNOTSUPP);
-    return true;
-  }
-  const bool has_data = (atomic.flags & FI_REMOTE_CQ_DATA) != 0;
-  if (has_data || !fits_packets(values.iov_len, atomic.result_length)) {
-    if (has_data) explain_lost_data(connection);
-    operations_.finish(atomic, has_data ? FI_EOPNOTSUPP : FI_EMSGSIZE);
+  if (const int error = reason_to_refuse(connection, atomic, values.iov_len); error != 0) {
+    operations_.finish(atomic, error);
     return true;
   }
 

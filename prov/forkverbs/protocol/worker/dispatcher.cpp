@@ -198,17 +198,18 @@ bool Dispatcher::advance(Connection& connection, Operation& operation) noexcept 
 }
 
 bool Dispatcher::advance_rxm(Connection& connection, Operation& operation) noexcept {
-  const auto as_message = [&](auto& typed) { return protocols_.rxm_messages.advance(connection, typed); };
-  const auto as_access = [&](auto& typed) { return protocols_.rxm_access.advance(connection, typed); };
-  switch (operation.kind) {
-    case Kind::eager_send: return as_message(static_cast<EagerSend&>(operation));
-    case Kind::rendezvous_send: return as_message(static_cast<RendezvousSend&>(operation));
-    case Kind::rendezvous_receive: return as_message(static_cast<RendezvousReceive&>(operation));
-    case Kind::rma: return as_access(static_cast<RmaOperation&>(operation));
-    case Kind::atomic: return as_access(static_cast<AtomicOperation&>(operation));
-    // No eager message asks for a reply, so none is queued to send one.
-    default: FV_ASSERT(operation.kind == Kind::reply); return as_access(static_cast<Reply&>(operation));
-  }
+  rxm::Messages& messages = protocols_.rxm_messages;
+  return as_own_type(
+      operation,
+      Overloaded{[&](EagerSend& send) { return messages.advance(connection, send); },
+                 [&](RendezvousSend& send) { return messages.advance(connection, send); },
+                 [&](RendezvousReceive& receiver) { return messages.advance(connection, receiver); },
+                 // It would be queued only to send a reply, and ofi_rxm's messages ask for none.
+                 [](EagerReceive& /*receiver*/) {
+                   FV_ASSERT(false);
+                   return false;
+                 },
+                 [&](auto& access) { return protocols_.rxm_access.advance(connection, access); }});
 }
 
 void Dispatcher::fail(Operation& operation, int error) noexcept {
@@ -220,7 +221,8 @@ void Dispatcher::fail(Operation& operation, int error) noexcept {
 }
 
 void Dispatcher::fail_begun(Connection& connection) noexcept {
-  while (Operation* operation = connection.any_operation()) fail(*operation, connection.channel().error());
+  auto& begun = connection.operations();
+  while (!begun.empty()) fail(begun.front(), connection.channel().error());
   protocols_.rendezvous.forget_offers(connection);
 }
 
